@@ -1,0 +1,42 @@
+"""Imports MXNet, or explains how to mend the installation."""
+
+import importlib
+import importlib.util
+import sys
+from importlib import metadata
+
+import numpy as np
+
+_WHEELS = ("mxnet", "mxnet-cu112", "mxnet-cu117", "mxnet-cu110", "mxnet-cu102", "mxnet-native")
+_INSTALL = "`pip install mxnet==1.9.1` (CPU) or `pip install mxnet-cu112==1.9.1` (GPU)"
+
+
+def _is_installed(wheel: str) -> bool:
+    try:
+        metadata.distribution(wheel)
+    except metadata.PackageNotFoundError:
+        return False
+    return True
+
+
+def import_mxnet() -> None:
+    wheels = [wheel for wheel in _WHEELS if _is_installed(wheel)]
+    if len(wheels) > 1:
+        raise ImportError(
+            f"{' and '.join(wheels)} are installed together and have overwritten each other's "
+            f"files. Run `pip uninstall -y {' '.join(wheels)}`, then {_INSTALL}."
+        )
+    if sys.modules.get("mxnet") is None and importlib.util.find_spec("mxnet") is None:
+        raise ModuleNotFoundError(
+            f"gluon_mp needs MXNet, which is not installed. Run {_INSTALL}.", name="mxnet"
+        )
+    if int(np.__version__.split(".")[0]) >= 2:
+        raise ImportError(
+            f"MXNet does not work with NumPy {np.__version__}. Run `pip install 'numpy<2'`."
+        )
+    # MXNet reads this alias, which NumPy 1.24 removed, on import and again later.
+    if np.lib.NumpyVersion(np.__version__) >= "1.24.0":
+        vars(np).setdefault("bool", bool)
+    version = importlib.import_module("mxnet").__version__
+    if version != "1.9.1":
+        raise ImportError(f"gluon_mp needs MXNet 1.9.1, but found {version}. Run {_INSTALL}.")

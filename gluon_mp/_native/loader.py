@@ -1,0 +1,67 @@
+"""Finds and loads the build of the native core that suits this CPU."""
+
+import ctypes
+import functools
+import os
+from importlib import metadata
+from pathlib import Path
+
+from .._warnings import warn_once
+
+
+@functools.cache
+def cpu_flags() -> frozenset[str]:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return frozenset()
+    return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
+
+
+def instruction_set() -> str:
+    best = "avx2" if {"avx2", "fma", "f16c"} <= cpu_flags() else "sse2"
+    return "sse2" if os.environ.get("GLUON_MP_ISA") == "sse2" else best
+
+
+def library_path() -> Path:
+    folder = Path(os.environ.get("GLUON_MP_LIBRARY_DIR") or Path(__file__).parent)
+    return folder.resolve() / f"libgluon_mp_{instruction_set()}.so"
+
+
+@functools.cache
+def _load() -> ctypes.CDLL | str:
+    """The library, or the reason why there is none."""
+    if not library_path().exists():
+        return "it was not compiled when gluon_mp was installed"
+    try:
+        # oneDNN's wheel installs outside the library search path; once loaded, its name resolves.
+        files = metadata.files("onednn-cpu-gomp") or []
+        for file in files:
+            if file.name == "libdnnl.so.3":
+                ctypes.CDLL(str(file.locate()))
+        return ctypes.CDLL(str(library_path()))
+    except (OSError, metadata.PackageNotFoundError) as error:
+        return f"it failed to load ({error})"
+
+
+def absence() -> str | None:
+    """Why the native core is not in use, or None if it is."""
+    if os.environ.get("GLUON_MP_NATIVE") == "0":
+        return "GLUON_MP_NATIVE=0 turns it off"
+    loaded = _load()
+    return loaded if isinstance(loaded, str) else None
+
+
+def library() -> ctypes.CDLL | None:
+    """The native core, or None where the portable lowering has to serve."""
+    if os.environ.get("GLUON_MP_NATIVE") == "0":
+        return None
+    loaded = _load()
+    if isinstance(loaded, str):
+        warn_once(
+            f"running the portable lowering, which is slower than float32, without the native "
+            f"core: {loaded}. Install g++, then reinstall gluon_mp with `pip install "
+            "--force-reinstall --no-deps --no-cache-dir`."
+        )
+        return None
+    return loaded

@@ -1,0 +1,42 @@
+import gluon_mp  # noqa: F401  (before MXNet, which needs its shim on Python 3.12)
+
+# isort: split
+import mxnet as mx
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+from gluon_mp import amp
+from gluon_mp._native import loader
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def stock_mxnet():
+    """Every test starts seeded, and leaves MXNet as it found it."""
+    mx.random.seed(0)
+    np.random.seed(0)
+    yield
+    amp.reset()
+
+
+@pytest.fixture(params=["bfloat16", "float16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(params=["native", "portable"])
+def lowering(request, monkeypatch):
+    if request.param == "portable":
+        monkeypatch.setenv("GLUON_MP_NATIVE", "0")
+    elif loader.absence():
+        pytest.skip(f"no native core: {loader.absence()}")
+    return request.param
