@@ -1,0 +1,58 @@
+"""What an optimizer keeps for one weight, and how that follows the weight."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import mxnet as mx
+from mxnet import nd
+
+from .._arrays import convert
+from .._dtypes import FLOAT32
+from .._mxnet.arrays import dtype_of
+from .._mxnet.half_parameters import copy_as
+
+
+# Saved optimizer states are pickles that name this class, so it can neither move nor be renamed.
+@dataclass(eq=False)
+class State:
+    """The float32 master of a 16-bit weight, or None, and the optimizer's single-precision state.
+
+    It is no tuple, which `Updater` would rebuild without its names, and which could neither be told
+    from a stock state nor gain a master when it is loaded beside a 16-bit weight.
+    """
+
+    master: nd.NDArray | None
+    inner: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.master, self.inner))
+
+
+def moved(state: Any, ctx: mx.Context) -> Any:
+    """`state` with each of its arrays on `ctx`."""
+    if isinstance(state, nd.NDArray):
+        return state.as_in_context(ctx)
+    if type(state) in (tuple, list):
+        return type(state)(moved(part, ctx) for part in state)
+    return state
+
+
+def refresh_master(master: nd.NDArray, weight: nd.NDArray) -> None:
+    """Takes over each element of `weight` that is no longer the rounded master."""
+    wide = copy_as(weight, FLOAT32)
+    expected = copy_as(copy_as(master, dtype_of(weight)), FLOAT32)
+    if weight.stype == "default":
+        nd.where(expected == wide, master, wide, out=master)
+    elif master.indices.shape != wide.indices.shape:
+        wide.copyto(master)
+    elif wide.indices.size:
+        rows = nd.where(expected.data == wide.data, master.data, wide.data)
+        nd.sparse.row_sparse_array((rows, wide.indices), master.shape, master.ctx).copyto(master)
+
+
+def round_into(weight: nd.NDArray, wide: nd.NDArray) -> None:
+    if weight.stype == "default":
+        convert(wide, dtype_of(weight), out=weight)
+    else:
+        copy_as(wide, dtype_of(weight)).copyto(weight)
