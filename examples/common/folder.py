@@ -1,0 +1,54 @@
+"""The files of a run: its arguments, metrics, curves and checkpoint."""
+
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+from .files import replacing
+
+ARGUMENTS = "args.json"
+CHECKPOINT = "checkpoint.safetensors"
+METRICS = "metrics.jsonl"
+CURVES = "curves.png"
+_RESULTS = (ARGUMENTS, CHECKPOINT, METRICS, CURVES, "best.params", "final.params", "epoch-[0-9]*.*")
+
+
+def set_aside(folder: Path) -> Path | None:
+    """Moves an earlier run's results into a subfolder, where a new run cannot overwrite them."""
+    if not (folder / CHECKPOINT).exists():
+        return None
+    names = (folder / f"previous-{n}" for n in itertools.count(1))
+    aside = next(name for name in names if not name.exists())
+    aside.mkdir()
+    for file in [file for pattern in _RESULTS for file in folder.glob(pattern)]:
+        file.rename(aside / file.name)
+    return aside
+
+
+def write_arguments(folder: Path, arguments: dict[str, Any]) -> None:
+    with replacing(folder / ARGUMENTS) as scratch:
+        scratch.write_text(json.dumps(arguments, indent=2, default=str) + "\n")
+
+
+def write_metrics(folder: Path, history: list[dict[str, Any]]) -> None:
+    with replacing(folder / METRICS) as scratch:
+        scratch.write_text("".join(json.dumps(row) + "\n" for row in history))
+
+
+def plot_curves(folder: Path, history: list[dict[str, Any]]) -> None:
+    from matplotlib.figure import Figure  # slow to import, and only rank 0 needs it
+    from matplotlib.ticker import MaxNLocator
+
+    names = [name for name in history[-1] if name != "epoch"]
+    columns = min(3, len(names))
+    rows = -(-len(names) // columns)
+    figure = Figure(figsize=(4 * columns, 3 * rows))
+    figure.subplots_adjust(left=0.07, right=0.98, bottom=0.16 / rows, hspace=0.45, wspace=0.25)
+    for place, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, columns, place, title=name, xlabel="epoch")
+        axes.plot([row["epoch"] for row in history], [row.get(name) for row in history], ".-")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+        axes.grid(alpha=0.3)
+    with replacing(folder / CURVES) as scratch:
+        figure.savefig(scratch)

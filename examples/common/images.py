@@ -1,0 +1,54 @@
+"""Decoding images as people save them. They stay uint8 until a whole batch is converted."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from .files import InputError
+
+IMAGE_SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".tif", ".tiff", ".webp"}
+)
+IMAGENET_MEAN = (123.68, 116.779, 103.939)
+IMAGENET_STD = (58.393, 57.12, 57.375)
+
+# OpenCV's own pool would compete with the model's threads.
+cv2.setNumThreads(0)
+
+
+@contextmanager
+def open_image(name: Path | str, content: bytes | None = None) -> Iterator[Image.Image]:
+    """Opens a file, or `content` under that name. A failure to decode it names it."""
+    try:
+        with Image.open(name if content is None else io.BytesIO(content)) as image:
+            yield image
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read the image {name} ({error}); replace or remove it") from error
+
+
+def read_rgb(name: Path | str, content: bytes | None = None, upright: bool = True) -> np.ndarray:
+    """Height x width x 3 bytes. `upright` applies the camera's orientation tag."""
+    with open_image(name, content) as image:
+        if upright and "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation):
+            ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        elif image.has_transparency_data:  # as a viewer shows it: hidden pixels hold anything
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def to_network_input(
+    images: np.ndarray, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD
+) -> np.ndarray:
+    """A batch of NHWC bytes as normalised NCHW float32."""
+    batch = np.ascontiguousarray(images.transpose(0, 3, 1, 2), np.float32)
+    batch -= np.array(mean, np.float32)[:, None, None]
+    batch /= np.array(std, np.float32)[:, None, None]
+    return batch

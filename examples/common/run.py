@@ -1,0 +1,300 @@
+"""One run of a script: its devices, precision, progress, results and checkpoints."""
+
+import argparse
+import logging
+import math
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from tqdm import tqdm
+
+import gluon_mp
+from gluon_mp import amp
+
+from . import cluster, folder
+from .files import InputError, load_weights, replacing
+from .loader import Collate, Load, Loader, stack
+from .threads import CORES
+
+_PLOT_INTERVAL_SECONDS = 60
+
+
+@dataclass
+class _Progress:
+    """Where a run stands. It is stored in the checkpoint."""
+
+    epoch: int = 0
+    batch: int = 0
+    batches: int = 1
+    samples: int = 0
+    seconds: float = 0.0
+    #: For each recorded value, its weighted sum over this epoch and the weight.
+    totals: dict[str, list[float]] = field(default_factory=dict)
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Run:
+    """A context manager that applies the shared flags, and undoes them on leaving."""
+
+    def __init__(self, args: argparse.Namespace, speed: str = "images_per_sec") -> None:
+        self.args = args
+        self._speed = speed
+        self._progress = _Progress()
+        self._signal = 0
+        self._plotted = time.monotonic()
+        self._undo = ExitStack()
+        self._log = logging.Logger("run")
+
+    def __enter__(self) -> "Run":
+        try:
+            self._start()
+        except InputError as error:
+            sys.exit(f"error: {error}")
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._undo.close()
+        if isinstance(error, InputError):
+            sys.exit(f"error: {error}")
+
+    def _start(self) -> None:
+        args = self.args
+        self.cluster = cluster.join(
+            vars(args).get("kvstore", "device"), vars(args).get("horovod", False)
+        )
+        self.is_chief = self.cluster.rank == 0
+        gpus = [self.cluster.local_rank + index for index in range(args.num_gpus)]
+        if gpus and gpus[-1] >= mx.context.num_gpus():
+            raise InputError(
+                f"this run needs {gpus[-1] + 1} GPUs, but MXNet sees {mx.context.num_gpus()}; "
+                "lower --num-gpus, or install the [cu112] extra"
+            )
+        self.devices = [mx.gpu(index) for index in gpus] or [mx.cpu()]
+        _seed(args.seed)
+        if args.amp:
+            amp.init(
+                args.target_dtype,
+                layout_optimization=args.auto_layout,
+                opt_level=args.opt_level or "O1",
+                loss_scale=args.loss_scale,
+            )
+            self._undo.callback(amp.reset)
+
+    def log(self, message: str) -> None:
+        """Prints from rank 0, and adds to the log file once training has begun."""
+        if self.is_chief:
+            tqdm.write(message)
+            sys.stdout.flush()
+            self._log.info(message)
+
+    def progress_bar(self, items: Iterable[Any], title: str, **kwargs: Any) -> Any:
+        return tqdm(items, title, leave=False, disable=None if self.is_chief else True, **kwargs)
+
+    def prepare(self, net: mx.gluon.Block) -> mx.gluon.Block:
+        """Gives the parameters the dtype that the flags ask for."""
+        if self.args.opt_level:
+            amp.prepare(net)
+        elif self.args.dtype not in (None, "float32"):
+            gluon_mp.cast(net, self.args.dtype)
+        return net
+
+    def trainer(self, params: Any, optimizer: str, options: dict[str, Any], **kwargs: Any) -> Any:
+        """A `gluon_mp.Trainer`. Its `step` takes this process's batch size."""
+        if self.args.dtype not in (None, "float32") and not self.args.opt_level:
+            options = {"multi_precision": True, **options}
+        if self.args.loss_scale and not self.args.amp:
+            kwargs["loss_scaler"] = self.args.loss_scale
+        return self.cluster.trainer(params, optimizer, options, **kwargs)
+
+    def loader(
+        self, load: Load, count: int, batch_size: int, train: bool, collate: Collate = stack
+    ) -> Loader:
+        """This rank's batches of `load(index, rng)`. Outside training, iterate over it."""
+        args, ranks = self.args, self.cluster
+        workers = args.workers
+        if workers is None:
+            workers = min(CORES, 8) if args.num_gpus or CORES > 2 else 0
+        ahead = 2 if args.num_gpus else 0
+        return Loader(
+            load,
+            count,
+            batch_size,
+            train,
+            collate,
+            args.seed,
+            ranks.rank,
+            ranks.size,
+            workers,
+            ahead,
+        )
+
+    def split(self, batch: np.ndarray) -> list[mx.nd.NDArray]:
+        """A slice of the batch on each device, or on the first few if it is short."""
+        parts = zip(np.array_split(batch, len(self.devices)), self.devices, strict=True)
+        return [mx.nd.array(part, device, part.dtype) for part, device in parts if len(part)]
+
+    @property
+    def position(self) -> float:
+        """Epochs done, with the fraction of the current one."""
+        return self._progress.epoch + self._progress.batch / self._progress.batches
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """The rows of metrics.jsonl."""
+        return self._progress.history
+
+    def restore(self, net: Any, trainer: Any = None) -> None:
+        """Loads what --resume names, if anything. `epochs` does this by itself."""
+        file = self.args.resume
+        if file and file.suffix == ".params":
+            load_weights(net, file, self.devices)
+        elif file:
+            try:
+                extras = gluon_mp.load_checkpoint(file, net, trainer)
+            except ValueError as error:
+                raise InputError(str(error)) from error
+            self._progress = _Progress(**extras.get("progress", {}))
+
+    def epochs(self, count: int, net: Any, trainer: Any, first: int = 0) -> Iterator[int]:
+        """Resumes if asked, then yields the epochs that remain, counting from 0.
+
+        `net` and `trainer` are what `gluon_mp.save_checkpoint` takes: one of each, or several.
+        Each epoch goes through `batches` and finishes with `end_epoch`.
+        """
+        self._saved = (net, trainer)
+        self._progress.epoch = first
+        self.restore(net, trainer)
+        self._open_folder()
+        if self.position:
+            self.log(f"Continuing after {self.position:.2f} of {count} epochs")
+        for number in (signal.SIGINT, signal.SIGTERM):
+            self._undo.callback(signal.signal, number, signal.signal(number, self._on_signal))
+        for epoch in range(self._progress.epoch, count):
+            yield epoch
+            self._checkpoint()
+            if epoch + 1 < count:
+                self._stop_if_signalled()
+        self._plot()
+
+    def batches(self, loader: Loader) -> Iterator[Any]:
+        """What remains of this epoch. A signal takes effect between two batches."""
+        progress = self._progress
+        # The batch size or the number of ranks may have changed since the checkpoint.
+        progress.batch = progress.batch * len(loader) // progress.batches
+        progress.batches = len(loader)
+        rest = loader.epoch(progress.epoch, progress.batch)
+        title = f"Epoch {progress.epoch}"
+        with self.progress_bar(rest, title, total=len(loader), initial=progress.batch) as bar:
+            clock = time.perf_counter()
+            for batch in bar:
+                # Dropout and other noise then repeat exactly in a resumed run.
+                _seed(self.args.seed, progress.epoch, progress.batch, self.cluster.rank + 1)
+                yield batch
+                if not loader.ahead or progress.batch + 1 == len(loader):
+                    mx.nd.waitall()
+                progress.batch += 1
+                before, clock = clock, time.perf_counter()
+                progress.seconds += clock - before
+                means = _describe({k: s / n for k, (s, n) in progress.totals.items() if n})
+                bar.set_postfix_str(means, refresh=False)
+                if self.args.log_interval and progress.batch % self.args.log_interval == 0:
+                    self._log.info(f"{title}, batch {progress.batch}/{len(loader)}: {means}")
+                self._stop_if_signalled()
+
+    def record(self, samples: int, **means: float) -> None:
+        """Counts a batch. Each value's mean over the epoch goes into metrics.jsonl."""
+        self._progress.samples += samples * self.cluster.size
+        for name, value in means.items():
+            total = self._progress.totals.setdefault(name, [0.0, 0.0])
+            if math.isfinite(value):  # the trainer has skipped the other steps
+                total[0] += float(value) * samples
+                total[1] += samples
+
+    def end_epoch(self, **metrics: float) -> None:
+        """Writes the epoch's row: recorded means, these metrics and the speed."""
+        progress = self._progress
+        values = {}
+        for name, total in progress.totals.items():
+            weighted, weight = self.cluster.sum(total)
+            values[name] = weighted / weight if weight else math.nan
+        values |= {**metrics, self._speed: progress.samples / progress.seconds}
+        self.log(f"Epoch {progress.epoch}: {_describe(values)}")
+        row = {name: float(v) if math.isfinite(v) else None for name, v in values.items()}
+        history = [*progress.history, {"epoch": progress.epoch, **row}]
+        self._progress = _Progress(progress.epoch + 1, history=history)
+        if self.is_chief:
+            folder.write_metrics(self.args.save_dir, history)
+        if time.monotonic() - self._plotted > _PLOT_INTERVAL_SECONDS:
+            self._plot()
+
+    def is_best(self, metric: str) -> bool:
+        """Whether the last epoch has the highest value so far."""
+        *earlier, last = (row.get(metric) for row in self.history)
+        return last is not None and all(value is None or value < last for value in earlier)
+
+    def save(self, name: str, write: Callable[[str], object]) -> None:
+        """Has `write(path)` make a file of the run's folder, atomically and on rank 0 only."""
+        if self.is_chief:
+            with replacing(self.args.save_dir / name) as scratch:
+                write(str(scratch))
+
+    def _open_folder(self) -> None:
+        if not self.is_chief:
+            return
+        home: Path = self.args.save_dir
+        try:
+            aside = None if self.args.resume == home / folder.CHECKPOINT else folder.set_aside(home)
+            folder.write_arguments(home, vars(self.args))
+            folder.write_metrics(home, self.history)
+            handler = logging.FileHandler(home / self.args.logging_file, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"cannot write to {home} ({error}); change --save-dir") from error
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        self._log.addHandler(handler)
+        self._undo.callback(handler.close)
+        if aside:
+            self.log(f"Moved the folder's earlier run to {aside}")
+        self.log(f"Training in {self.args.target_dtype or 'float32'}; results go to {home}")
+
+    def _checkpoint(self) -> None:
+        if self.is_chief:
+            extras = {"progress": asdict(self._progress)}
+            gluon_mp.save_checkpoint(
+                self.args.save_dir / folder.CHECKPOINT, *self._saved, extras=extras
+            )
+
+    def _plot(self) -> None:
+        if self.is_chief and self.history:
+            folder.plot_curves(self.args.save_dir, self.history)
+        self._plotted = time.monotonic()
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if self._signal == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._signal = number
+
+    def _stop_if_signalled(self) -> None:
+        # The ranks vote, because one that stopped alone would leave the others waiting.
+        if self.cluster.sum([self._signal])[0]:
+            self._checkpoint()
+            self._plot()
+            self.log(f"Stopped and saved. Continue with --resume {self.args.save_dir}")
+            sys.exit(128 + (self._signal or signal.SIGTERM))
+
+
+def _seed(*key: int) -> None:
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0] >> 1)
+    np.random.seed(seed)
+    mx.random.seed(seed)
+
+
+def _describe(values: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in values.items())
