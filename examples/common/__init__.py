@@ -22,8 +22,17 @@ from . import threads  # noqa: F401
 import gluon_mp  # noqa: F401  (before MXNet, which needs its shim on Python 3.12)
 
 # isort: split
-from .files import InputError, load_weights, read_lines, replacing
-from .flags import add_precision_flags, add_run_flags, number, parse_args, path
+from .files import InputError, load_states, load_weights, read_lines, replacing
+from .flags import (
+    HelpFormatter,
+    add_precision_flags,
+    add_run_flags,
+    fill_defaults,
+    number,
+    optimizer_options,
+    parse_args,
+    path,
+)
 from .images import IMAGE_SUFFIXES, open_image, read_rgb, to_network_input
 from .loader import Loader
 from .run import Run
@@ -31,15 +40,19 @@ from .schedule import Schedule
 
 __all__ = [
     "IMAGE_SUFFIXES",
+    "HelpFormatter",
     "InputError",
     "Loader",
     "Run",
     "Schedule",
     "add_precision_flags",
     "add_run_flags",
+    "fill_defaults",
+    "load_states",
     "load_weights",
     "number",
     "open_image",
+    "optimizer_options",
     "parse_args",
     "path",
     "read_lines",

@@ -51,3 +51,10 @@ def load_weights(net: mx.gluon.Block, file: Path, devices: list[mx.Context], **k
             f"{file} does not hold this model's weights ({cause}); "
             "give the model flags and the classes that it was trained with"
         ) from error
+
+
+def load_states(trainer: mx.gluon.Trainer, file: Path) -> None:
+    try:
+        trainer.load_states(str(file))
+    except (OSError, ValueError) as error:
+        raise InputError(str(error)) from error

@@ -1,19 +1,37 @@
 """The flags that every script takes, and their checks."""
 
 import argparse
-import json
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .folder import ARGUMENTS, CHECKPOINT
+from .files import InputError
+from .folder import CHECKPOINT, read_arguments
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 _PRECISION = ("amp", "target_dtype", "auto_layout", "dtype", "opt_level", "loss_scale")
 #: These say how one invocation starts, so a resumed run does not inherit them.
 _NOT_INHERITED = ("resume", "resume_epoch", "resume_params", "resume_states", "start_epoch", "eval")
+_WITH_MOMENTUM = ("sgd", "ccsgd", "nag", "signum", "lars", "lbsgd", "dcasgd")
 _KVSTORES = ("local", "device", "nccl", "dist_sync", "dist_device_sync", "dist_sync_device")
+
+
+class HelpFormatter(argparse.ArgumentDefaultsHelpFormatter):
+    """Shows a flag's default only where it says something."""
+
+    def _get_help_string(self, action: argparse.Action) -> str | None:
+        return super()._get_help_string(action) if action.default else action.help
+
+
+def fill_defaults(args: argparse.Namespace, defaults: dict[str, Any]) -> None:
+    """Sets the flags left at None, whose defaults depend on other flags."""
+    vars(args).update({k: v for k, v in defaults.items() if vars(args).get(k) is None})
+
+
+def optimizer_options(name: str, lr: float, wd: float, momentum: float) -> dict[str, Any]:
+    options = {"learning_rate": lr, "wd": wd}
+    return options | {"momentum": momentum} if name in _WITH_MOMENTUM else options
 
 
 def path(text: str) -> Path:
@@ -114,17 +132,17 @@ def _resumed(
         file = file / CHECKPOINT
     if not file.is_file():
         parser.error(f"--resume found nothing at {file}; name a run's folder or its checkpoint")
-    arguments = file.with_name(ARGUMENTS)
-    if file.suffix != ".params" and arguments.exists():
-        try:
-            saved = dict(json.loads(arguments.read_bytes()))
-        except (TypeError, ValueError) as error:
-            parser.error(f"{arguments} is damaged ({error}); remove it and repeat the run's flags")
-        # Precision flags constrain each other, so one that is given replaces them all.
-        dropped = _NOT_INHERITED + (_PRECISION if any(vars(args)[k] for k in _PRECISION) else ())
-        saved["save_dir"] = str(file.parent)
-        parser.set_defaults(**{k: saved[k] for k in vars(args) if k in saved and k not in dropped})
-        args = parser.parse_args(argv)
+    try:
+        saved = read_arguments(file.parent) | {"save_dir": str(file.parent)}
+    except InputError as error:
+        parser.error(str(error))
+    dropped = [*_NOT_INHERITED]
+    if any(vars(args)[name] for name in _PRECISION):  # they constrain each other
+        dropped += _PRECISION
+    if file.suffix == ".params":  # weights alone start a new run
+        dropped.append("save_dir")
+    parser.set_defaults(**{k: saved[k] for k in vars(args) if k in saved and k not in dropped})
+    args = parser.parse_args(argv)
     args.resume = file
     return args
 

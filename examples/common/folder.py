@@ -5,7 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .files import replacing
+import numpy as np
+
+from .files import InputError, replacing
 
 ARGUMENTS = "args.json"
 CHECKPOINT = "checkpoint.safetensors"
@@ -24,6 +26,14 @@ def set_aside(folder: Path) -> Path | None:
     for file in [file for pattern in _RESULTS for file in folder.glob(pattern)]:
         file.rename(aside / file.name)
     return aside
+
+
+def read_arguments(folder: Path) -> dict[str, Any]:
+    file = folder / ARGUMENTS
+    try:
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{file} is damaged ({error}); remove it and repeat its flags") from error
 
 
 def write_arguments(folder: Path, arguments: dict[str, Any]) -> None:
@@ -47,7 +57,8 @@ def plot_curves(folder: Path, history: list[dict[str, Any]]) -> None:
     figure.subplots_adjust(left=0.07, right=0.98, bottom=0.16 / rows, hspace=0.45, wspace=0.25)
     for place, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, place, title=name, xlabel="epoch")
-        axes.plot([row["epoch"] for row in history], [row.get(name) for row in history], ".-")
+        values = np.array([row.get(name) for row in history], float)
+        axes.plot([row["epoch"] for row in history], values, ".-")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
     with replacing(folder / CURVES) as scratch:

@@ -1,6 +1,8 @@
 """One run of a script: its devices, precision, progress, results and checkpoints."""
 
 import argparse
+import itertools
+import json
 import logging
 import math
 import signal
@@ -48,6 +50,7 @@ class Run:
         self.args = args
         self._speed = speed
         self._progress = _Progress()
+        self._saved: tuple[Any, ...] = ()
         self._signal = 0
         self._plotted = time.monotonic()
         self._undo = ExitStack()
@@ -61,7 +64,10 @@ class Run:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._undo.close()
+        with self._undo:
+            # Data is read between steps, so the work done before a bad file can be kept.
+            if isinstance(error, InputError) and self._saved and self.position:
+                self._save_for_later()
         if isinstance(error, InputError):
             sys.exit(f"error: {error}")
 
@@ -94,6 +100,22 @@ class Run:
             tqdm.write(message)
             sys.stdout.flush()
             self._log.info(message)
+
+    def report(self, values: dict[str, float]) -> None:
+        """Prints the result of an evaluation as one line of JSON."""
+        self.log(json.dumps({name: float(value) for name, value in values.items()}))
+
+    def use_classes(self, names: list[str]) -> None:
+        """Keeps the names with the arguments, and refuses weights that learnt other classes."""
+        file = self.args.resume
+        learnt = folder.read_arguments(file.parent).get("classes", names) if file else names
+        for index, (old, new) in enumerate(itertools.zip_longest(learnt, names)):
+            if old != new:
+                raise InputError(
+                    f"class {index} is {old!r} in {file.with_name(folder.ARGUMENTS)}, but {new!r} "
+                    "in this data; use data with the classes that the run had"
+                )
+        self.args.classes = names
 
     def progress_bar(self, items: Iterable[Any], title: str, **kwargs: Any) -> Any:
         return tqdm(items, title, leave=False, disable=None if self.is_chief else True, **kwargs)
@@ -169,10 +191,10 @@ class Run:
         `net` and `trainer` are what `gluon_mp.save_checkpoint` takes: one of each, or several.
         Each epoch goes through `batches` and finishes with `end_epoch`.
         """
-        self._saved = (net, trainer)
         self._progress.epoch = first
         self.restore(net, trainer)
         self._open_folder()
+        self._saved = (net, trainer)
         if self.position:
             self.log(f"Continuing after {self.position:.2f} of {count} epochs")
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -276,6 +298,11 @@ class Run:
             folder.plot_curves(self.args.save_dir, self.history)
         self._plotted = time.monotonic()
 
+    def _save_for_later(self) -> None:
+        self._checkpoint()
+        self._plot()
+        self.log(f"Stopped and saved. Continue with --resume {self.args.save_dir}")
+
     def _on_signal(self, number: int, frame: object) -> None:
         if self._signal == number == signal.SIGINT:
             raise KeyboardInterrupt
@@ -284,9 +311,7 @@ class Run:
     def _stop_if_signalled(self) -> None:
         # The ranks vote, because one that stopped alone would leave the others waiting.
         if self.cluster.sum([self._signal])[0]:
-            self._checkpoint()
-            self._plot()
-            self.log(f"Stopped and saved. Continue with --resume {self.args.save_dir}")
+            self._save_for_later()
             sys.exit(128 + (self._signal or signal.SIGTERM))
 
 
