@@ -6,9 +6,11 @@ from typing import Any
 import mxnet as mx
 from mxnet import autograd, nd
 from mxnet.gluon import Parameter, ParameterDict
+from mxnet.gluon.utils import shape_is_known
 
 from .. import _arrays, _dtypes
 from .._dtypes import BFLOAT16, FLOAT32, HALVES
+from .._warnings import warn_once
 from .arrays import dtype_of, invoke
 from .patches import Patches
 
@@ -40,12 +42,7 @@ def copy_as(x: nd.NDArray, dtype: str) -> nd.NDArray:
     """A copy of a dense or row-sparse array in `dtype`, rounded to nearest even."""
     if dtype_of(x) == dtype:
         return x.copy()
-    if x.stype == "default":
-        return _arrays.convert(x, dtype)
-    kind = {"ctx": x.context, "dtype": _dtypes.for_mxnet(dtype)}
-    if x.indices.size == 0:
-        return nd.sparse.zeros(x.stype, x.shape, **kind)
-    return nd.sparse.row_sparse_array((_arrays.convert(x.data, dtype), x.indices), shape=x.shape, **kind)
+    return _arrays.convert(x, dtype) if x.stype == "default" else x.astype(dtype)
 
 
 def _converted(x: nd.NDArray, dtype: str) -> nd.NDArray:
@@ -53,18 +50,17 @@ def _converted(x: nd.NDArray, dtype: str) -> nd.NDArray:
         return x if dtype_of(x) == dtype else copy_as(x, dtype)
 
 
-def _zero(x: nd.NDArray) -> None:
-    if x.stype == "default":
-        invoke("_zeros", [], x, shape=x.shape, ctx=x.context, dtype=dtype_of(x))
-    else:
-        nd.sparse.zeros(x.stype, x.shape, x.context, x.dtype).copyto(x)
-
-
 def _cast(original: Original, param: Parameter, dtype: Any) -> None:
     if not (_half_name(dtype) or _half_name(param.dtype)):
         original(param, dtype)
         return
     name = _dtypes.name_of(dtype)
+    if name == BFLOAT16 and {param._stype, param._grad_stype} != {"default"}:
+        warn_once(
+            "parameters with sparse data or gradients stay float32, because MXNet has no sparse "
+            "bfloat16 array. Make them dense to have them cast."
+        )
+        name = FLOAT32
     if param._data is not None:
         param._data = [_converted(x, name) for x in param._data]
         if param._grad is not None:
@@ -77,19 +73,17 @@ def _cast(original: Original, param: Parameter, dtype: Any) -> None:
 
 def _finish_deferred_init(original: Original, param: Parameter) -> None:
     """Initialisers run in float32, where all of them work, and their result is rounded once."""
-    name = _half_name(param.dtype)
-    if not (name and param._deferred_init):
-        original(param)
-        return
-    param._dtype = _dtypes.for_mxnet(FLOAT32)
-    try:
-        original(param)
-    finally:
-        param.cast(name)
+    if _half_name(param.dtype) and param._deferred_init and shape_is_known(param.shape):
+        init, ctx, default_init, data = param._deferred_init
+        if data is None:
+            wide = Parameter(param.name, "null", param.shape, stype=param._stype)
+            wide._deferred_init = (init, [mx.cpu()], default_init, None)
+            original(wide)
+            param._deferred_init = (init, ctx, default_init, wide._data[0])
+    original(param)
 
 
 def _init_impl(original: Original, param: Parameter, data: nd.NDArray, ctx_list: Any) -> None:
-    # Data that was set before a deferred initialisation has not met the parameter's dtype yet.
     if _half_name(param.dtype) or dtype_of(data) in HALVES:
         data = _converted(data, _dtypes.name_of(param.dtype or dtype_of(data)))
     original(param, data, ctx_list)
@@ -144,7 +138,7 @@ def _zero_grad(original: Original, param: Parameter) -> None:
         original(param)
         return
     for grad in param._grad or ():
-        _zero(grad)
+        invoke("_zeros", [], grad, shape=grad.shape, ctx=grad.context, dtype=BFLOAT16)
 
 
 def _zero_grads(original: Original, params: ParameterDict) -> None:

@@ -1,14 +1,49 @@
 """Optimizers that keep float32 masters for float16 and bfloat16 weights."""
 
-from typing import Any
+from ._classes import (
+    DCASGD,
+    FTML,
+    LAMB,
+    LARS,
+    LBSGD,
+    NAG,
+    SGD,
+    SGLD,
+    AdaDelta,
+    AdaGrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Ftrl,
+    GroupAdaGrad,
+    Nadam,
+    RMSProp,
+    Signum,
+    ccSGD,
+    create,
+)
+from ._mixin import MultiPrecisionMixin
 
-import mxnet as mx
-
-from ._mixin import MultiPrecisionMixin, with_masters
-
-
-def create(name: str, **kwargs: Any) -> Any:
-    return with_masters(mx.optimizer.create(name, **kwargs))
-
-
-__all__ = ["MultiPrecisionMixin", "create"]
+__all__ = [
+    "DCASGD",
+    "FTML",
+    "LAMB",
+    "LARS",
+    "LBSGD",
+    "NAG",
+    "SGD",
+    "SGLD",
+    "AdaDelta",
+    "AdaGrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Ftrl",
+    "GroupAdaGrad",
+    "MultiPrecisionMixin",
+    "Nadam",
+    "RMSProp",
+    "Signum",
+    "ccSGD",
+    "create",
+]

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import mxnet as mx
-from mxnet import nd
+from mxnet import autograd, nd
 
 from .._arrays import convert
-from .._dtypes import FLOAT32
+from .._dtypes import FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of
 from .._mxnet.half_parameters import copy_as
 
@@ -29,12 +29,45 @@ class State:
         return iter((self.master, self.inner))
 
 
-def moved(state: Any, ctx: mx.Context) -> Any:
+#: An index, its weight, its gradient and its state.
+Update = tuple[Any, nd.NDArray, nd.NDArray, State]
+
+
+def classic(x: nd.NDArray) -> nd.NDArray:
+    """`x` as the kind of array that optimizers compute with, sharing its memory."""
+    return x.as_nd_ndarray() if isinstance(x, mx.np.ndarray) else x
+
+
+def widened(weight: nd.NDArray) -> nd.NDArray:
+    """A float32 copy of a 16-bit weight; any other weight itself."""
+    if dtype_of(weight) not in HALVES:
+        return classic(weight)
+    with autograd.pause():
+        return copy_as(classic(weight), FLOAT32)
+
+
+def settle(update: Update, needs_master: bool) -> None:
+    """Checks an update, and fits its state to a weight that has been cast, moved or loaded."""
+    index, weight, grad, state = update
+    for name, array in (("gradient", grad), ("master", state.master)):
+        if array is not None and array.shape != weight.shape:
+            raise ValueError(
+                f"weight {index!r} has shape {weight.shape}, but its {name} has {array.shape}; "
+                "pass each weight its own gradient and state"
+            )
+    state.master, state.inner = _moved((state.master, state.inner), weight.context)
+    if dtype_of(weight) not in HALVES:
+        state.master = None
+    elif needs_master and state.master is None:
+        state.master = widened(weight)
+
+
+def _moved(state: Any, ctx: mx.Context) -> Any:
     """`state` with each of its arrays on `ctx`."""
     if isinstance(state, nd.NDArray):
         return state.as_in_context(ctx)
     if type(state) in (tuple, list):
-        return type(state)(moved(part, ctx) for part in state)
+        return type(state)(_moved(part, ctx) for part in state)
     return state
 
 

@@ -1,0 +1,85 @@
+"""An optimizer's private bookkeeping: update counts, rates, and what it carries between calls."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import mxnet as mx
+from mxnet.optimizer import LARS, LBSGD, SGD, Nadam, Optimizer
+
+# Attributes that an update changes although they belong to no weight's state.
+_CARRIED = {
+    LARS: ("cur_lr", "last_lr"),
+    LBSGD: ("cumgrads", "num_update"),
+    Nadam: ("m_schedule",),
+}
+
+
+def advance(
+    optimizer: Optimizer, indices: Sequence[Any]
+) -> tuple[list[float], list[float], list[int]]:
+    """Counts an update of each index, and returns their learning rates, decays and counts."""
+    if optimizer.lr_scheduler is None or isinstance(optimizer, SGD | LARS):
+        optimizer._update_count(indices)
+        lrs = optimizer._get_lrs(indices)
+    else:
+        lrs = []
+        for index in indices:
+            optimizer._update_count(index)
+            lrs.append(optimizer._get_lr(index))
+    counts = optimizer._index_update_count
+    return lrs, optimizer._get_wds(indices), [counts[index] for index in indices]
+
+
+def _carried(optimizer: Optimizer) -> dict[str, Any]:
+    """A copy of what `optimizer` carries from one call to the next."""
+    names = [name for kind in _CARRIED if isinstance(optimizer, kind) for name in _CARRIED[kind]]
+    return {name: copy.copy(getattr(optimizer, name)) for name in names}
+
+
+@dataclass
+class _Round:
+    """One step: what was carried into it, and the indices that each device has had."""
+
+    start: dict[str, Any]
+    updated: dict[mx.Context, set[Any]] = field(default_factory=dict)
+
+
+_rounds: WeakKeyDictionary[Optimizer, _Round] = WeakKeyDictionary()
+
+
+def _rewind(optimizer: Optimizer, values: dict[str, Any]) -> None:
+    vars(optimizer).update({name: copy.copy(value) for name, value in values.items()})
+
+
+def _keep_replicas_equal(optimizer: Optimizer, indices: Sequence[Any], device: mx.Context) -> None:
+    """Starts each device's part of a step from the values that the first device started from.
+
+    Stock carries them on from one device to the next, so that copies of a weight drift apart.
+    """
+    step = _rounds.get(optimizer)
+    if step is None or indices[0] in step.updated.get(device, ()):
+        step = _rounds[optimizer] = _Round(_carried(optimizer))
+    elif device not in step.updated:
+        _rewind(optimizer, step.start)
+    step.updated.setdefault(device, set()).update(indices)
+
+
+def begin_call(
+    optimizer: Optimizer, indices: Sequence[Any], device: mx.Context
+) -> Callable[[], None]:
+    """Prepares a list call that is made in parts, and returns what to call before each part.
+
+    Together the parts then mean what one stock call means: SGD and LARS count all indices before
+    they read the schedule, and LARS corrects the momentum of each for the same change of rate.
+    """
+    if isinstance(optimizer, tuple(_CARRIED)):
+        _keep_replicas_equal(optimizer, indices, device)
+    if isinstance(optimizer, SGD | LARS) and optimizer.lr_scheduler is not None:
+        counts, start = optimizer._index_update_count, optimizer.begin_num_update
+        latest = max(counts.get(index, start) for index in indices)
+        optimizer.num_update = max(optimizer.num_update, latest + 1)
+    return partial(_rewind, optimizer, _carried(optimizer) if isinstance(optimizer, LARS) else {})

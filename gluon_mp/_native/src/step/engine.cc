@@ -1,0 +1,107 @@
+#include "step/engine.h"
+
+#include <memory>
+#include <unordered_set>
+
+#include "simd.h"
+
+namespace gmp::engine {
+namespace {
+
+struct Context {
+  int device_type, device_id;
+};
+constexpr int kCpu = 1, kCpuPinned = 3, kCpuShared = 5, kDense = 0;
+
+// MXNet's entry points, in the order in which _mxnet/engine.py lists them.
+struct Api {
+  int (*push)(void (*run)(void*, void*), void* job, void (*release)(void*), const Context*,
+              Handle* reads, int read_count, Handle* writes, int write_count, const void* property,
+              int priority, const char* name);
+  int (*share)(Handle, Handle*);
+  int (*release)(Handle);
+  int (*data)(Handle, void**);
+  int (*dtype)(Handle, int*);
+  int (*shape)(Handle, int*, const int64_t**);
+  int (*storage_type)(Handle, int*);
+  int (*context)(Handle, int*, int*);
+  // Null in an MXNet without oneDNN, whose arrays are always plain.
+  void (*make_plain)(void* chunk);
+} mx;
+
+// An NDArray begins with the pointer to its storage, which its views share.
+void* chunk_of(Handle array) { return read<void*>(array); }
+
+struct Job {
+  // References of our own, since Python may drop its arrays before the engine gets here.
+  std::vector<Handle> arrays;
+  Work work;
+
+  ~Job() {
+    for (Handle array : arrays) {
+      if (array) mx.release(array);
+    }
+  }
+
+  void run() const {
+    std::vector<void*> memory(arrays.size());
+    for (size_t i = 0; i < arrays.size(); ++i) {
+      if (!arrays[i]) continue;
+      // Given a blocked array, mx.data would queue the reorder behind this job and wait for ever.
+      if (mx.make_plain) mx.make_plain(chunk_of(arrays[i]));
+      mx.data(arrays[i], &memory[i]);
+    }
+    work(memory);
+  }
+};
+
+}  // namespace
+
+int64_t Facts::size() const {
+  int64_t size = 1;
+  for (int64_t extent : shape) size *= extent;
+  return size;
+}
+
+bool Facts::fits() const {
+  return dense_on_cpu && (dtype == kF32 || dtype == kF16 || dtype == kBF16);
+}
+
+Facts facts_of(Handle array) {
+  Facts facts;
+  int storage_type, device_type, rank;
+  const int64_t* extents;
+  if (!array || mx.storage_type(array, &storage_type) || mx.dtype(array, &facts.dtype) ||
+      mx.context(array, &device_type, &facts.device_id) || mx.shape(array, &rank, &extents) ||
+      rank < 0) {
+    return facts;
+  }
+  facts.shape.assign(extents, extents + rank);
+  facts.dense_on_cpu =
+      storage_type == kDense &&
+      (device_type == kCpu || device_type == kCpuPinned || device_type == kCpuShared);
+  return facts;
+}
+
+int push(const char* name, int device_id, const std::vector<Handle>& arrays, Work work) {
+  auto job = std::make_unique<Job>();
+  job->work = std::move(work);
+  job->arrays.resize(arrays.size());
+  // Even an input counts as written, because it may have to be reordered in place. The engine
+  // deadlocks on storage that is named twice.
+  std::vector<Handle> writes;
+  std::unordered_set<void*> named(arrays.size());
+  for (size_t i = 0; i < arrays.size(); ++i) {
+    if (!arrays[i]) continue;
+    if (int status = mx.share(arrays[i], &job->arrays[i])) return status;
+    if (named.insert(chunk_of(arrays[i])).second) writes.push_back(arrays[i]);
+  }
+  const Context context{kCpu, device_id};
+  return mx.push([](void*, void* job) { static_cast<Job*>(job)->run(); }, job.release(),
+                 [](void* job) { delete static_cast<Job*>(job); }, &context, nullptr, 0,
+                 writes.data(), writes.size(), nullptr, 0, name);
+}
+
+GMP_EXPORT void gmp_engine_connect(const void* entry_points) { mx = read<Api>(entry_points); }
+
+}  // namespace gmp::engine
