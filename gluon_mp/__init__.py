@@ -5,7 +5,21 @@ from . import (
     optimizer,
 )
 from ._arrays import array, asnumpy, astype
+from ._training.checkpoints import load_checkpoint, save_checkpoint
+from ._training.scalers import DynamicLossScaler, NoLossScaler, StaticLossScaler
+from ._training.trainer import Trainer
 
 __version__ = "0.1.0"
 
-__all__ = ["array", "asnumpy", "astype", "optimizer"]
+__all__ = [
+    "DynamicLossScaler",
+    "NoLossScaler",
+    "StaticLossScaler",
+    "Trainer",
+    "array",
+    "asnumpy",
+    "astype",
+    "load_checkpoint",
+    "optimizer",
+    "save_checkpoint",
+]

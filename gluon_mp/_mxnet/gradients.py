@@ -1,0 +1,89 @@
+"""A Parameter's arrays, and the marks that `backward` leaves on them."""
+
+import ctypes
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from mxnet import nd
+from mxnet import numpy as mxnp
+from mxnet.base import _LIB
+from mxnet.gluon import Constant, Parameter
+
+from .. import _dtypes
+
+
+def classic(arrays: list[nd.NDArray]) -> list[nd.NDArray]:
+    """Views with the classic interface, of arrays that may have NumPy's."""
+    if arrays and isinstance(arrays[0], mxnp.ndarray):
+        return [array.as_nd_ndarray() for array in arrays]
+    return arrays
+
+
+def storage(param: Parameter) -> list[nd.NDArray] | None:
+    """The list that holds a parameter's values, or None. A cast or a move makes a new list."""
+    return param._data
+
+
+def weights_of(param: Parameter) -> list[nd.NDArray]:
+    return classic(param._data or param._check_and_get(None, list))
+
+
+def grads_of(param: Parameter) -> list[nd.NDArray]:
+    return classic(param._grad or param.list_grad())
+
+
+def show_grads(param: Parameter, arrays: list[nd.NDArray]) -> None:
+    """Makes `param.grad()` give `arrays`. `backward` still writes where it did."""
+    is_numpy = isinstance(param._data[0], mxnp.ndarray)
+    param._grad = [array.as_np_ndarray() for array in arrays] if is_numpy else arrays
+
+
+@functools.cache
+def _dtype_name(dtype: Any) -> str:
+    try:
+        return _dtypes.name_of(dtype)
+    except ValueError:
+        return _dtypes.FLOAT32
+
+
+def parameter_dtype(param: Parameter) -> str:
+    return _dtype_name(param._dtype)
+
+
+def parameter_dtypes(params: Iterable[Parameter]) -> set[str]:
+    return {_dtype_name(dtype) for dtype in {param._dtype for param in params}}
+
+
+def take_fresh(params: Sequence[Parameter]) -> set[tuple[int, int]]:
+    """The (parameter, device) positions that `backward` has written since the last call."""
+    written = set()
+    mark = ctypes.c_int()
+    pointer = ctypes.byref(mark)
+    for index, param in enumerate(params):
+        if param._grad is not None:
+            for device, array in enumerate(param._data):
+                _LIB.MXNDArrayGetGradState(array.handle, pointer)
+                if mark.value:
+                    _LIB.MXNDArraySetGradState(array.handle, 0)
+                    written.add((index, device))
+    return written
+
+
+def mark_fresh(params: Sequence[Parameter], positions: Iterable[tuple[int, int]]) -> None:
+    for index, device in positions:
+        params[index]._data[device]._fresh_grad = True
+
+
+def trainer_of(param: Parameter) -> Any:
+    """The trainer that was last built with `param`, or None."""
+    return param._trainer
+
+
+def is_buffer(param: Parameter) -> bool:
+    """Whether its layer declared that `param` is changed by other means than gradients."""
+    return not param._differentiable
+
+
+def is_constant(param: Parameter) -> bool:
+    return isinstance(param, Constant)

@@ -1,0 +1,1 @@
+"""The Trainer, its loss scalers and its checkpoints."""

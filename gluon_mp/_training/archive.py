@@ -1,0 +1,98 @@
+"""The stored form of states and checkpoints: safetensors, with a JSON record and a checksum."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from .._files import replacing
+
+VERSION = 1
+File = str | os.PathLike[str]
+Tensors = dict[str, np.ndarray]
+_WRITERS = {"states": "Trainer.save_states", "checkpoint": "gluon_mp.save_checkpoint"}
+
+
+def _checksum(record: str, tensors: Tensors) -> str:
+    total = zlib.crc32(record.encode())
+    for name, values in sorted(tensors.items()):
+        total = zlib.crc32(f"{name} {values.dtype.name} {list(values.shape)}".encode(), total)
+        total = zlib.crc32(values.reshape(-1).view(np.uint8).data, total)
+    return f"{total:08x}"
+
+
+def plain(value: Any) -> Any:
+    """NumPy's numbers and arrays as JSON can hold them."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise TypeError(f"{type(value).__name__} is not a type that JSON has")
+
+
+def write(path: File, kind: str, record: dict[str, Any], tensors: Tensors) -> None:
+    text = json.dumps(record, default=plain)
+    metadata = {
+        "format": f"gluon_mp.{kind}",
+        "version": str(VERSION),
+        "record": text,
+        "crc32": _checksum(text, tensors),
+    }
+    with replacing(path) as scratch:
+        try:
+            safetensors.numpy.save_file(tensors, str(scratch), metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(f"{path} could not be written and is as it was: {error}") from error
+
+
+def head_of(path: File) -> bytes:
+    with Path(path).open("rb") as file:
+        return file.read(9)
+
+
+def is_pickle(head: bytes) -> bool:
+    """A safetensors header begins with a brace, after eight bytes that may look like anything."""
+    return head[:1] == b"\x80" and head[1:2] in b"\2\3\4\5" and head[4:] != b"\0\0\0\0{"
+
+
+def read(path: File, kind: str) -> tuple[dict[str, Any], Tensors]:
+    """The record and the tensors, or a ValueError that gives the cause."""
+    head = head_of(path)
+    if head[8:] != b"{" or is_pickle(head):
+        raise ValueError(_what_else(head, kind))
+    try:
+        with safetensors.safe_open(os.fspath(path), "np") as file:
+            metadata = file.metadata() or {}
+            _check_format(metadata, kind)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+        raise ValueError(f"it is truncated or damaged ({error}); use an earlier copy") from error
+    text = metadata.get("record", "")
+    if metadata.get("crc32") != _checksum(text, tensors):
+        raise ValueError("it is damaged (its checksum does not match); use an earlier copy")
+    return json.loads(text), tensors
+
+
+def _check_format(metadata: dict[str, str], kind: str) -> None:
+    found = metadata.get("format", "").removeprefix("gluon_mp.")
+    if found != kind:
+        writer = _WRITERS.get(found, "another program")
+        raise ValueError(f"it was written by {writer}, not by {_WRITERS[kind]}")
+    if metadata.get("version") != str(VERSION):
+        raise ValueError(
+            f"it has format version {metadata.get('version')!r}, and this gluon_mp reads "
+            f"version {VERSION}; upgrade gluon_mp"
+        )
+
+
+def _what_else(head: bytes, kind: str) -> str:
+    if len(head) < 9:
+        return f"it is {'truncated' if head else 'empty'}; use an earlier copy"
+    if head.startswith(b"\x12\x01\0\0"):
+        return "it is an MXNet .params file; use the Block's load_parameters"
+    if is_pickle(head):
+        return "it is a pickle; if a stock trainer wrote it, use Trainer.load_states"
+    return f"it is not a safetensors file; give one that {_WRITERS[kind]} wrote"

@@ -1,0 +1,73 @@
+"""Finds non-finite gradients and measures their norm, without waiting for them."""
+
+from collections import defaultdict
+
+import mxnet as mx
+import numpy as np
+from mxnet import nd
+
+from .._arrays import convert
+from .._dtypes import BFLOAT16, FLOAT32, FLOATS, HALVES
+from .._mxnet.arrays import dtype_of, invoke
+from .._mxnet.half_parameters import copy_as
+from .._native.step import sum_of_squares
+
+# The most arrays that `multi_all_finite` takes on a GPU.
+_GROUP = 200
+
+
+def squares(grads: list[nd.NDArray], ctx: mx.Context) -> nd.NDArray:
+    """Each array's sum of squares, in float64: not finite where the array is not."""
+    sums = _native_squares(grads, ctx)
+    return _portable_squares(grads) if sums is None else sums
+
+
+def check(grads: list[nd.NDArray], ctx: mx.Context) -> list[nd.NDArray]:
+    """Vectors that are all finite if, and only if, all of `grads` are."""
+    sums = _native_squares(grads, ctx)
+    if sums is not None:
+        return [sums]
+    # The stock operator reads all its arrays in the dtype of the first, and has no bfloat16.
+    groups, sparse = defaultdict(list), []
+    for grad in grads:
+        dtype = dtype_of(grad)
+        if grad.stype != "default":
+            sparse.append(grad)
+        elif dtype == BFLOAT16:
+            groups[FLOAT32].append(convert(grad, FLOAT32))
+        else:
+            groups[dtype].append(grad)
+    found = [_portable_squares(sparse)] if sparse else []
+    for group in groups.values():
+        for start in range(0, len(group), _GROUP):
+            part = group[start : start + _GROUP]
+            found.append(invoke("log", [invoke("multi_all_finite", part, num_arrays=len(part))]))
+    return found
+
+
+def fetch(vectors: list[nd.NDArray]) -> list[np.ndarray]:
+    """Brings vectors from any devices to the host, with one wait."""
+    if len(vectors) <= 1:
+        return [vector.asnumpy() for vector in vectors]
+    near = [invoke("Cast", [v.as_in_context(mx.cpu())], dtype="float64") for v in vectors]
+    joined = invoke("Concat", near, dim=0, num_args=len(near)).asnumpy()
+    return np.split(joined, np.cumsum([vector.size for vector in vectors[:-1]]))
+
+
+def _native_squares(grads: list[nd.NDArray], ctx: mx.Context) -> nd.NDArray | None:
+    if ctx.device_type == "gpu":
+        return None
+    fits = all(
+        not isinstance(grad, nd.sparse.BaseSparseNDArray) and dtype_of(grad) in FLOATS
+        for grad in grads
+    )
+    return sum_of_squares(grads) if fits else None
+
+
+def _portable_squares(grads: list[nd.NDArray]) -> nd.NDArray:
+    norms = []
+    for grad in grads:
+        wide = copy_as(grad, FLOAT32) if dtype_of(grad) in HALVES else grad
+        # `norm` rescales as it adds, so a finite value cannot overflow by being squared.
+        norms.append(invoke("Cast", [invoke("norm", [wide])], dtype="float64").reshape((1,)))
+    return invoke("square", [invoke("Concat", norms, dim=0, num_args=len(norms))])

@@ -1,0 +1,80 @@
+"""Loss scaling, in the words of `mxnet.contrib.amp`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mxnet import autograd, nd
+
+from .._arrays import convert
+from .._dtypes import FLOAT32, HALVES
+from .._mxnet.arrays import dtype_of
+from .._mxnet.gradients import trainer_of
+from .._training.scalers import LossScaler, NoLossScaler
+from .._training.step import LIVE, Stepper
+from .._training.trainer import adopt, steppers_of
+
+
+def init_trainer(
+    optimizer_or_trainer: Any,
+    *,
+    loss_scaler: LossScaler | str | float | None = None,
+    max_grad_norm: float | None = None,
+) -> Any:
+    """Makes a stock `gluon.Trainer`, or Horovod's, a `gluon_mp.Trainer` in place. Returns it."""
+    adopt(optimizer_or_trainer, loss_scaler, max_grad_norm)
+    return optimizer_or_trainer
+
+
+@contextmanager
+def scale_loss(loss: Any, optimizer_or_trainer: Any) -> Iterator[Any]:
+    """Yields `loss` times the loss scale, to call `backward` on. `step` divides it out again.
+
+    Either argument may be a list. Trainers that share a loss use the lowest of their scales.
+    """
+    steppers = steppers_of(optimizer_or_trainer, "amp.scale_loss")
+    if not steppers:
+        raise ValueError("amp.scale_loss got an empty list; give it the trainers of this loss")
+    several = isinstance(loss, list | tuple)
+    losses = list(loss) if several else [loss]
+    for item in losses:
+        if not isinstance(item, nd.NDArray):
+            raise TypeError(
+                f"amp.scale_loss takes an NDArray or a list of them, not {type(item).__name__}"
+            )
+    scalers = [stepper.scaler for stepper in steppers]
+    factor = min((s.loss_scale for s in scalers if not isinstance(s, NoLossScaler)), default=1.0)
+    for stepper in steppers:
+        stepper.gradients.refuse_change(factor)
+    for stepper in steppers:
+        stepper.gradients.expect(factor)
+    # The loss may reach the parameters of trainers that were not named, and they must unscale too.
+    others = [other for other in LIVE if other not in steppers and _is_in_charge(other)]
+    for other in others:
+        other.gradients.collect()
+    scaled = losses if factor == 1 else _multiplied(losses, factor)
+    yield scaled if several else scaled[0]
+    for other in others:
+        other.gradients.overhear(factor)
+
+
+def _multiplied(losses: list[nd.NDArray], factor: float) -> list[nd.NDArray]:
+    # Recording here lets the call stand after the `record` block as well as inside it.
+    with autograd.record(train_mode=autograd.is_training()):
+        return [(convert(x, FLOAT32) if dtype_of(x) in HALVES else x) * factor for x in losses]
+
+
+def _is_in_charge(stepper: Stepper) -> bool:
+    """False for a trainer whose parameters have since been given to another."""
+    return all(trainer_of(param) is stepper.parts.trainer for param in stepper.parts.params)
+
+
+def unscale(optimizer_or_trainer: Any) -> None:
+    """Divides the gradients of a trainer, or of each in a list, by the loss scale.
+
+    Call it to read or clip gradients before `step`. Until then `Parameter.grad` gives float32, even
+    for a 16-bit parameter, and an overflow still skips the step, whatever is done to the gradients.
+    """
+    for stepper in steppers_of(optimizer_or_trainer, "amp.unscale"):
+        stepper.collect()
+        stepper.gradients.unscale()
