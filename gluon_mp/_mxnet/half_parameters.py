@@ -5,8 +5,9 @@ from typing import Any
 
 import mxnet as mx
 from mxnet import autograd, nd
-from mxnet.gluon import Parameter, ParameterDict
+from mxnet.gluon import Constant, Parameter, ParameterDict
 from mxnet.gluon.utils import shape_is_known
+from mxnet.numpy import multiarray
 
 from .. import _arrays, _dtypes
 from .._dtypes import BFLOAT16, FLOAT32, HALVES
@@ -18,15 +19,21 @@ Original = Callable[..., Any]
 
 
 def install(patches: Patches) -> None:
+    patches.wrap(Parameter, "__init__", _construct)
     patches.wrap(Parameter, "cast", _cast)
     patches.wrap(Parameter, "_finish_deferred_init", _finish_deferred_init)
     patches.wrap(Parameter, "_init_impl", _init_impl)
+    patches.wrap(Parameter, "_init_grad", _init_grad)
     patches.wrap(Parameter, "_load_init", _load_init)
     patches.wrap(Parameter, "_reduce", _reduce)
     patches.wrap(Parameter, "set_data", _set_data)
     patches.wrap(Parameter, "zero_grad", _zero_grad)
-    patches.wrap(Parameter, "__repr__", _repr)
     patches.wrap(ParameterDict, "zero_grad", _zero_grads)
+    for owner in Parameter, Constant:
+        patches.wrap(owner, "__repr__", _describe)
+    patches.wrap(nd.NDArray, "__repr__", _show_values)
+    # Only the classic allocator knows bfloat16, without which an mx.np array cannot be copied.
+    patches.replace(multiarray, "_new_alloc_handle", nd.ndarray._new_alloc_handle)
 
 
 def _half_name(dtype: Any) -> str | None:
@@ -48,6 +55,18 @@ def copy_as(x: nd.NDArray, dtype: str) -> nd.NDArray:
 def _converted(x: nd.NDArray, dtype: str) -> nd.NDArray:
     with autograd.pause():
         return x if dtype_of(x) == dtype else copy_as(x, dtype)
+
+
+def _zeroed(x: nd.NDArray) -> nd.NDArray:
+    invoke("_zeros", [], x, shape=x.shape, ctx=x.context, dtype=dtype_of(x))
+    return x
+
+
+def _construct(original: Original, param: Parameter, *args: Any, **kwargs: Any) -> None:
+    original(param, *args, **kwargs)
+    # A layer may be given any spelling of bfloat16, of which MXNet knows one.
+    if _half_name(param.dtype) == BFLOAT16:
+        param.cast(BFLOAT16)
 
 
 def _cast(original: Original, param: Parameter, dtype: Any) -> None:
@@ -87,6 +106,16 @@ def _init_impl(original: Original, param: Parameter, data: nd.NDArray, ctx_list:
     if _half_name(param.dtype) or dtype_of(data) in HALVES:
         data = _converted(data, _dtypes.name_of(param.dtype or dtype_of(data)))
     original(param, data, ctx_list)
+
+
+def _init_grad(original: Original, param: Parameter) -> None:
+    if param.grad_req == "null" or dtype_of(param._data[0]) != BFLOAT16:
+        original(param)
+        return
+    # Unlike mx.np.zeros, this works for both kinds of array.
+    with autograd.pause():
+        param._grad = [_zeroed(x.copy()) for x in param._data]
+    autograd.mark_variables(param._data, param._grad, param.grad_req)
 
 
 def _load_init(
@@ -134,11 +163,11 @@ def _set_data(original: Original, param: Parameter, data: Any) -> None:
 
 
 def _zero_grad(original: Original, param: Parameter) -> None:
-    if _half_name(param.dtype) != BFLOAT16:
+    if not _half_name(param.dtype) or param._grad_stype != "default":
         original(param)
         return
     for grad in param._grad or ():
-        invoke("_zeros", [], grad, shape=grad.shape, ctx=grad.context, dtype=BFLOAT16)
+        _zeroed(grad)
 
 
 def _zero_grads(original: Original, params: ParameterDict) -> None:
@@ -152,6 +181,13 @@ def _zero_grads(original: Original, params: ParameterDict) -> None:
     original(wide)
 
 
-def _repr(original: Original, param: Parameter) -> str:
+def _describe(original: Original, param: Parameter) -> str:
     text = original(param)
     return text.replace(str(param.dtype), BFLOAT16) if _half_name(param.dtype) == BFLOAT16 else text
+
+
+def _show_values(original: Original, x: nd.NDArray) -> str:
+    """Stock prints the bits of a bfloat16 array."""
+    if dtype_of(x) != BFLOAT16:
+        return original(x)
+    return original(_converted(x, FLOAT32)).replace("<NDArray", f"<{BFLOAT16} NDArray")

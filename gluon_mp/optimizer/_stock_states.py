@@ -31,7 +31,7 @@ def as_stock(optimizer: Any, state: State) -> Any:
     return pair[::-1] if isinstance(optimizer, _MASTER_LAST) else pair
 
 
-def _from_stock(optimizer: Any, index: Any, weight: nd.NDArray, stock: Any) -> State:
+def from_stock(optimizer: Any, index: Any, weight: nd.NDArray, stock: Any) -> State:
     wide = widened(weight)
     inner = optimizer.create_state_multi_precision(index, wide).inner
     if _layout(stock) == _layout(inner):
@@ -49,5 +49,5 @@ def adopt(optimizer: Any, index: Any, weight: nd.NDArray, stock: Any) -> State:
     """The State for a stock one, whose arrays go on being updated in place."""
     known, key = _adopted.setdefault(optimizer, {}), (index, weight.context)
     if key not in known or known[key][0] is not stock:
-        known[key] = (stock, _from_stock(optimizer, index, weight, stock))
+        known[key] = (stock, from_stock(optimizer, index, weight, stock))
     return known[key][1]
