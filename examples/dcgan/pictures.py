@@ -1,0 +1,59 @@
+"""Square pictures to learn from, and ways to look at generated ones."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import Image, ImageOps
+
+import common
+
+
+def find(folder: Path) -> list[Path]:
+    """Every image under a folder, except hidden ones."""
+    files = sorted(
+        file
+        for file in folder.rglob("*")
+        if file.suffix.lower() in common.IMAGE_SUFFIXES
+        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    )
+    if not files:
+        raise common.InputError(f"there are no images under {folder}; check --data-dir")
+    return files
+
+
+def read(file: Path, size: int) -> np.ndarray:
+    """The largest square in the image's centre."""
+    return np.asarray(ImageOps.fit(Image.fromarray(common.read_rgb(file)), (size, size)))
+
+
+def synthetic(index: int, size: int) -> np.ndarray:
+    """A bright disc on a dark ground."""
+    rng = np.random.default_rng(index)
+    picture = np.full((size, size, 3), rng.integers(20, 70, 3), np.uint8)
+    x, y, radius = (size * rng.uniform((0.3, 0.3, 0.15), (0.7, 0.7, 0.3))).astype(int).tolist()
+    return cv2.circle(picture, (x, y), radius, rng.integers(90, 240, 3).tolist(), -1, cv2.LINE_AA)
+
+
+def to_unit_range(pictures: np.ndarray) -> np.ndarray:
+    """NHWC bytes as NCHW values from -1 to 1, the range of the generator's tanh."""
+    return common.to_network_input(pictures, (127.5,) * 3, (127.5,) * 3)
+
+
+def grid(samples: np.ndarray, columns: int) -> Image.Image:
+    """Generated pictures side by side, with white lines between them."""
+    tiles = np.pad(samples, ((0, 0), (0, 0), (1, 1), (1, 1)), constant_values=1)
+    side = tiles.shape[-1]
+    sheet = tiles.reshape(-1, columns, 3, side, side).transpose(0, 3, 1, 4, 2)
+    return Image.fromarray(np.rint(127.5 * (sheet.reshape(-1, columns * side, 3) + 1)).astype("u1"))
+
+
+def distance(real: np.ndarray, fake: np.ndarray) -> float:
+    """The sliced Wasserstein distance between two equally large sets of pictures.
+
+    A GAN's losses say who is winning. This says whether the samples approach the data.
+    """
+    directions = np.random.default_rng(0).standard_normal((real[0].size, 128), np.float32)
+    directions /= np.linalg.norm(directions, axis=0)
+    ours, theirs = (np.sort(x.reshape(len(x), -1) @ directions, axis=0) for x in (real, fake))
+    return float(np.abs(ours - theirs).mean())

@@ -1,0 +1,184 @@
+"""Images with objects in COCO's format: the user's files, or synthetic shapes."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from pycocotools import mask as coco_mask
+
+import common
+
+from .model import MAX_OBJECTS
+
+Record = dict[str, Any]
+#: An image, and a box, a class and a mask for each of its objects.
+Sample = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
+SHAPES = {"triangle": 3, "square": 4, "disc": 24}
+
+
+class Dataset:
+    """Checked annotations. Images and objects are numbered afresh, so any ids will do."""
+
+    def __init__(self, coco: Record, read: Callable[[Record], np.ndarray]) -> None:
+        self._read = read
+        self.images: list[Record] = coco["images"]
+        names = {category["id"]: str(category["name"]) for category in coco["categories"]}
+        self.classes = sorted(set(names.values()))
+        by_id = {image["id"]: index for index, image in enumerate(self.images)}
+        if not self.images or not names or len(by_id) < len(self.images):
+            raise ValueError("it needs categories, and images with distinct ids")
+        self.objects: dict[int, list[Record]] = defaultdict(list)
+        for entry in coco["annotations"]:
+            for field, known in (("image_id", by_id), ("category_id", names)):
+                if entry[field] not in known:
+                    raise ValueError(f"an annotation has the unlisted {field} {entry[field]!r}")
+            index = by_id[entry["image_id"]]
+            mask = _run_lengths(entry, self.images[index])
+            if area := float(coco_mask.area(mask)):
+                self.objects[index].append(
+                    {
+                        "name": names[entry["category_id"]],
+                        "segmentation": mask,
+                        "bbox": [float(x) for x in entry.get("bbox") or coco_mask.toBbox(mask)],
+                        "area": float(entry.get("area") or area),
+                        "iscrowd": int(entry.get("iscrowd") or 0),
+                    }
+                )
+            if len(self.objects[index]) > MAX_OBJECTS:
+                raise ValueError(f"image {entry['image_id']} has over {MAX_OBJECTS} objects")
+        if not any(self.objects.values()):
+            raise ValueError("it has no objects")
+
+    def read(self, index: int) -> np.ndarray:
+        return self._read(self.images[index])
+
+    def sample(self, index: int, short: int, longest: int, flip: bool) -> Sample:
+        """Resized, and without crowds, which are neither objects nor errors."""
+        original = self.read(index)
+        image = resize(original, short, longest)
+        height, width = image.shape[:2]
+        objects = [entry for entry in self.objects[index] if not entry["iscrowd"]]
+        boxes = np.array([entry["bbox"] for entry in objects], np.float32).reshape(-1, 4)
+        boxes[:, 2:] += boxes[:, :2]
+        boxes *= (width / original.shape[1], height / original.shape[0]) * 2
+        boxes = boxes.clip(0, (width, height) * 2)
+        labels = np.array([self.classes.index(entry["name"]) for entry in objects])
+        masks = np.zeros((len(objects), height, width), np.uint8)
+        for mask, entry in zip(masks, objects, strict=True):
+            mask[:] = cv2.resize(coco_mask.decode(entry["segmentation"]), (width, height))
+        if flip:
+            image, masks = image[:, ::-1], masks[:, :, ::-1]
+            boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
+        kept = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+        return image, boxes[kept], labels[kept], masks[kept]
+
+
+def _run_lengths(entry: Record, image: Record) -> Record:
+    """An object's mask, from polygons, from run lengths or, failing both, from its box."""
+    size, shape = [int(image["height"]), int(image["width"])], entry.get("segmentation")
+    if entry.get("bbox") and (
+        len(entry["bbox"]) != 4 or not np.isfinite(np.array(entry["bbox"], float)).all()
+    ):
+        raise ValueError(f"the bbox {entry['bbox']} is not [x, y, width, height]")
+    if isinstance(shape, dict):
+        if list(shape["size"]) != size:
+            raise ValueError(f"image {image['id']} is {size}, but has a mask of {shape['size']}")
+        return coco_mask.frPyObjects(shape, *size) if isinstance(shape["counts"], list) else shape
+    polygons = [points for points in shape or [] if len(points) >= 6]
+    if not polygons:
+        x, y, width, height = map(float, entry["bbox"])
+        polygons = [[x, y, x + width, y, x + width, y + height, x, y + height]]
+    return coco_mask.merge(coco_mask.frPyObjects(polygons, *size))
+
+
+def resize(image: np.ndarray, short: int, longest: int) -> np.ndarray:
+    scale = min(short / min(image.shape[:2]), longest / max(image.shape[:2]))
+    size = [max(1, round(side * scale)) for side in image.shape[1::-1]]
+    return cv2.resize(image, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
+
+
+def pad_images(images: Sequence[np.ndarray], least: int) -> np.ndarray:
+    """The network's input. Sides are multiples of 32, so that few shapes occur."""
+    sides = np.max([(least, least), *(image.shape[:2] for image in images)], axis=0)
+    batch = np.zeros((len(images), 3, *(-(-sides // 32) * 32)), np.float32)
+    for row, image in zip(batch, images, strict=True):
+        row[:, : image.shape[0], : image.shape[1]] = common.to_network_input(image[None])[0]
+    return batch
+
+
+def collate(samples: Sequence[Sample], least: int) -> Sample:
+    """Pads to one size and one number of objects. GluonCV ignores boxes and labels of -1."""
+    images = pad_images([sample[0] for sample in samples], least)
+    slots = (len(samples), max(1, *(len(sample[1]) for sample in samples)))
+    boxes, labels = (np.full((*slots, width), -1, np.float32) for width in (4, 1))
+    masks = np.zeros((*slots, *images.shape[2:]), np.uint8)
+    for row, (_, its_boxes, its_labels, its_masks) in enumerate(samples):
+        count, height, width = its_masks.shape
+        boxes[row, :count], labels[row, :count, 0] = its_boxes, its_labels
+        masks[row, :count, :height, :width] = its_masks
+    return images, boxes, labels, masks
+
+
+def from_files(annotations: Path, folder: Path) -> Dataset:
+    def file_of(image: Record) -> Path:
+        return folder / image["file_name"].replace("\\", "/")
+
+    def read(image: Record) -> np.ndarray:
+        # Some labelling tools apply the camera's orientation tag, and some do not.
+        for upright in (True, False):
+            pixels = common.read_rgb(file_of(image), upright=upright)
+            if pixels.shape[:2] == (int(image["height"]), int(image["width"])):
+                return pixels
+        raise common.InputError(
+            f"{file_of(image)} is {pixels.shape[1]}x{pixels.shape[0]}, but {annotations} says "
+            f"{image['width']}x{image['height']}; use the images that were labelled"
+        )
+
+    try:
+        data = Dataset(json.loads("\n".join(common.read_lines(annotations))), read)
+        missing = [file for file in map(file_of, data.images) if not file.is_file()]
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        cause = f"it lacks the field {error}" if isinstance(error, KeyError) else error
+        raise common.InputError(
+            f"cannot use {annotations}: {cause}; give a file in COCO's instances format"
+        ) from error
+    if missing:
+        raise common.InputError(
+            f"{len(missing)} images of {annotations} are missing, such as {missing[0]}; "
+            "give the folder that their file names start from"
+        )
+    return data
+
+
+def synthetic(count: int, seed: int, side: int = 96) -> Dataset:
+    """One to three bright shapes on dark noise, each in its own quarter of the image."""
+    rng = np.random.default_rng(seed)
+    pictures = rng.integers(0, 90, (count, side, side, 3), np.uint8)
+    objects = []
+    for index, picture in enumerate(pictures):
+        for quarter in rng.permutation(4)[: rng.integers(1, 4)]:
+            corners, radius = rng.choice(list(SHAPES.values())), rng.uniform(0.13, 0.24) * side
+            centre = np.array(divmod(quarter, 2)) * side / 2 + rng.uniform(
+                radius, side / 2 - radius, 2
+            )
+            angles = (np.arange(corners) + 0.5) * 2 * np.pi / corners
+            points = centre + radius * np.stack([np.sin(angles), np.cos(angles)], axis=1)
+            entry = {
+                "image_id": index,
+                "category_id": corners,
+                "segmentation": [points.ravel().tolist()],
+            }
+            mask = coco_mask.decode(_run_lengths(entry, {"height": side, "width": side}))
+            picture[mask > 0] = rng.integers(110, 256, 3)
+            objects.append(entry)
+    coco = {
+        "images": [{"id": index, "height": side, "width": side} for index in range(count)],
+        "categories": [{"id": corners, "name": name} for name, corners in SHAPES.items()],
+        "annotations": objects,
+    }
+    return Dataset(coco, lambda image: pictures[image["id"]])
