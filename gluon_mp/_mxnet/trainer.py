@@ -60,6 +60,11 @@ class Parts:
         self.optimizer._all_index_update_counts = {number: dict(counts) for number in numbers}
         self.optimizer._set_current_context(0)
 
+    @property
+    def totals(self) -> dict[int, dict[str, Any]]:
+        """LBSGD's running sums of gradients by parameter index, which it keeps outside its states."""
+        return getattr(self.optimizer, "cumgrads", {})
+
     def update(self, device: int, indices: list[int], weights: list[Any], grads: list[Any]) -> None:
         optimizer, updater = self.optimizer, self.trainer._updaters[device]
         optimizer._set_current_context(self.contexts[device].device_id)
@@ -209,13 +214,24 @@ class Parts:
 
 def _for_servers(optimizer: Any) -> Any:
     """A copy without the mixin. A server runs inside `import mxnet`, and cannot import gluon_mp."""
+    kinds = type(optimizer).__mro__
+    stock = next(k for k in kinds if not any(_is_ours(base) for base in k.__mro__))
+    lost = any("update" in vars(k) and not _is_ours(k) for k in kinds[: kinds.index(stock)])
+    raises = stock is mx.optimizer.DCASGD and optimizer.momentum
+    if lost or raises or stock is mx.optimizer.Optimizer:
+        raise ValueError(
+            f"a kvstore server cannot run this {type(optimizer).__name__}, which needs gluon_mp; "
+            "use a stock optimizer, or kvstore='dist_sync' with update_on_kvstore=False"
+        )
     plain = copy.copy(optimizer)
-    plain.__class__ = next(
-        kind
-        for kind in type(optimizer).__mro__
-        if not any(base.__module__.startswith("gluon_mp.") for base in kind.__mro__)
-    )
+    plain.__class__ = stock
+    if _is_ours(kinds[0]) and stock not in (mx.optimizer.LARS, mx.optimizer.LAMB):
+        plain.aggregate_num = 0
     return plain
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("gluon_mp.")
 
 
 class Base(gluon.Trainer):

@@ -38,6 +38,8 @@ class Saved:
     #: The arrays and numbers in each optimizer state, in order.
     leaves: dict[int, list[Any]] = field(default_factory=dict)
     masters: dict[int, np.ndarray] = field(default_factory=dict)
+    #: LBSGD's count and sum of gradients.
+    totals: dict[int, tuple[int, Any]] = field(default_factory=dict)
     shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)
     schedule: dict[str, Any] | None = None
     scaler: LossScaler | None = None
@@ -105,7 +107,7 @@ def capture(stepper: Stepper, names: list[str], prefix: str, tensors: Tensors) -
     def stored(key: str, value: Any) -> Any:
         value = to_host(value)
         if isinstance(value, np.ndarray):
-            tensors[key] = value.copy() if not value.flags.c_contiguous else value
+            tensors[key] = np.asarray(value, order="C")
             return {"tensor": key}
         if not isinstance(value, int | float | str | np.number | None):
             raise TypeError(
@@ -125,6 +127,8 @@ def capture(stepper: Stepper, names: list[str], prefix: str, tensors: Tensors) -
             entry["master"] = stored(f"{key}.master", state.master)
             leaves = enumerate(_leaves(state.inner))
             entry["state"] = [stored(f"{key}.state{at}", leaf) for at, leaf in leaves]
+        if total := parts.totals.get(index):
+            entry["total"] = total["num_cums"], stored(f"{prefix}{index}.total", total["cum_grad"])
         entries.append(entry)
     scheduler = optimizer.lr_scheduler
     schedule = {"class": type(scheduler).__name__, "progress": stepper.schedule.progress(scheduler)}
@@ -152,6 +156,8 @@ def decode(record: dict[str, Any], tensors: Tensors, places: dict[int, int]) -> 
         entry = record["parameters"][position]
         if "updates" in entry:
             saved.counts[index] = entry["updates"]
+        if "total" in entry:
+            saved.totals[index] = entry["total"][0], loaded(entry["total"][1])
         if "state" in entry:
             saved.shapes[index] = tuple(entry["shape"])
             saved.leaves[index] = [loaded(leaf) for leaf in entry["state"]]
@@ -197,7 +203,8 @@ def _trial_optimizer(stepper: Stepper, saved: Saved) -> Any:
 def _blank_state(optimizer: Any, index: int, param: Any, shape: Any, ctx: mx.Context) -> Any:
     dtype = parameter_dtype(param)
     dtype = FLOAT32 if dtype in HALVES else dtype
-    return optimizer.create_state(index, nd.zeros(shape, ctx, dtype, stype=storage_type(param)))
+    weight = nd.zeros(shape, ctx, dtype, stype=storage_type(param))
+    return optimizer.create_state_multi_precision(index, weight).inner
 
 
 def _filled(blank: Any, leaves: list[Any], name: str) -> Any:
@@ -234,11 +241,15 @@ def prepare(stepper: Stepper, saved: Saved) -> Callable[[], None]:
             inner = _blank_state(trial, index, param, shape, ctx)
             if index in saved.leaves:
                 inner = _filled(inner, saved.leaves[index], param.name)
-            wide = None
-            if keeps_master:
-                # A master that does not round to its weight gives way to it at the next update.
-                wide = to_device(np.zeros(shape) if master is None else master, FLOAT32, ctx)
+            # The optimizer makes a missing master from the weight, at the next update.
+            wide = to_device(master, FLOAT32, ctx) if keeps_master and master is not None else None
             states[device][index] = State(wide, inner)
+    totals = {}
+    for index, (n, total) in saved.totals.items():
+        if isinstance(total, np.ndarray):
+            check_shape(parts.params[index], total.shape)
+            total = to_device(total, FLOAT32, parts.contexts[0])
+        totals[index] = {"num_cums": count("a count of gradients", n, 0), "cum_grad": total}
 
     def commit() -> None:
         parts.leave_store()
@@ -247,6 +258,8 @@ def prepare(stepper: Stepper, saved: Saved) -> Callable[[], None]:
         vars(parts.optimizer).update(saved.numbers)
         parts.set_states(states)
         parts.set_update_counts(counts)
+        parts.totals.clear()
+        parts.totals.update(totals)
         scheduler, schedule = parts.optimizer.lr_scheduler, saved.schedule or {}
         same = schedule.get("class") == type(scheduler).__name__
         stepper.schedule.resume(scheduler, schedule["progress"] if same else {})
@@ -314,6 +327,8 @@ def _from_stock(
     saved = Saved(name, {k: v for k, v in attributes.items() if _is_plain(v)}, {})
     for counts in attributes.get("_all_index_update_counts", {}).values():
         saved.counts.update({i: max(n, saved.counts.get(i, 0)) for i, n in counts.items()})
+    for index, total in attributes.get("cumgrads", {}).items():
+        saved.totals[index] = total["num_cums"], to_host(total["cum_grad"])
     trial = _trial_optimizer(stepper, saved)
     for index, state in states.items():
         if not 0 <= index < len(params):

@@ -177,10 +177,13 @@ class Stepper:
         parts = self.parts
         optimizer = parts.optimizer
         # Replicas share one optimizer, and would drift apart if each moved its counters on.
-        before = numbers_of(optimizer) if len(work) > 1 else {}
+        shared = (optimizer, optimizer.lr_scheduler) if len(work) > 1 else ()
+        before = [(owner, numbers_of(owner)) for owner in shared if numbers_of(owner)]
         for (device, indices, grads), factor in zip(work, factors, strict=True):
             if indices:
-                vars(optimizer).update(before, rescale_grad=factor)
+                for owner, numbers in before:
+                    vars(owner).update(numbers)
+                optimizer.rescale_grad = factor
                 weights = [weights_of(parts.params[index])[device] for index in indices]
                 parts.update(device, indices, weights, grads)
 

@@ -5,7 +5,7 @@ import math
 import pickle
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -39,7 +39,6 @@ class _Reader(pickle._Unpickler):
     """The Python unpickler: the C one sizes its tables by numbers that a damaged file can hold."""
 
     def find_class(self, module: str, name: str) -> Any:
-        # Protocols before 5 spell an array's bytes as a call of `bytearray`.
         return type("Foreign", (Foreign,), {"name": name.rpartition(".")[2]})
 
     def _load_bytearray(self) -> None:
@@ -47,7 +46,7 @@ class _Reader(pickle._Unpickler):
         (size,) = struct.unpack("<Q", reader.read(8))
         reader.append(reader.read(size))
 
-    dispatch: Any = {**pickle._Unpickler.dispatch, pickle.BYTEARRAY8[0]: _load_bytearray}  # noqa: RUF012
+    dispatch: ClassVar[Any] = {**pickle._Unpickler.dispatch, pickle.BYTEARRAY8[0]: _load_bytearray}
 
 
 def read(path: File) -> tuple[str | None, dict[str, Any], dict[int, Any]]:
@@ -63,6 +62,8 @@ def read(path: File) -> tuple[str | None, dict[str, Any], dict[int, Any]]:
         if "num_update" not in optimizer.state:
             raise ValueError("it holds no optimizer")
         attributes = {key: _number(value) for key, value in optimizer.state.items()}
+        for total in attributes.get("cumgrads", {}).values():
+            total["cum_grad"] = _plain(total["cum_grad"])
     except OSError:
         raise
     # A damaged pickle can fail in any way.
@@ -87,6 +88,7 @@ def _plain(state: Any, depth: int = 0) -> Any:
     state = _number(state)
     if isinstance(state, Foreign) and state.name in ("NDArray", "RowSparseNDArray", "ndarray"):
         raw = state.state["handle"]
+        # Protocols before 5 spell the bytes as a call of `bytearray`.
         return _array(raw.args[0] if isinstance(raw, Foreign) else raw)
     if isinstance(state, list | tuple) and depth < 4 and len(state) <= 16:
         return tuple(_plain(part, depth + 1) for part in state)

@@ -9,6 +9,7 @@ from mxnet import gluon
 
 from .._mxnet.kvstore import is_horovod
 from .._mxnet.trainer import Base, Parts
+from ..optimizer import create
 from ..optimizer._mixin import with_masters
 from . import states
 from .scalers import LossScaler
@@ -46,6 +47,8 @@ class Trainer(Base):
         loss_scaler: LossScaler | str | float | None = None,
         max_grad_norm: float | None = None,
     ) -> None:
+        if isinstance(optimizer, str):
+            optimizer, optimizer_params = create(optimizer, **(optimizer_params or {})), None
         super().__init__(
             params, optimizer, optimizer_params, kvstore, compression_params, update_on_kvstore
         )
@@ -145,7 +148,7 @@ def _equip(
 
 
 @functools.cache
-def _class_for(stock: type) -> type:
+def _class_for(stock: Any) -> type:
     if stock is gluon.Trainer:
         return Trainer
     # The subclass comes first, so that its `super().step` reaches the checked step.
@@ -160,7 +163,7 @@ def adopt(trainer: Any, loss_scaler: Any, max_grad_norm: float | None) -> None:
     if not isinstance(trainer, gluon.Trainer):
         raise TypeError(f"amp.init_trainer takes a gluon.Trainer, not {type(trainer).__name__}")
     stepper = _equip(trainer, None, loss_scaler, max_grad_norm)
-    trainer.__class__ = _class_for(type(trainer))
+    trainer.__class__ = _class_for(trainer.__class__)
     trainer._stepper, trainer._parts = stepper, stepper.parts
     states.take_over(stepper)
     stepper.parts.reopen_keys()
