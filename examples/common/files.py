@@ -1,6 +1,7 @@
 """Reading users' files, and writing results so that a crash never leaves half of one."""
 
 import codecs
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,13 +31,17 @@ def replacing(target: Path) -> Iterator[Path]:
 
 def read_lines(file: Path) -> list[str]:
     """A text file's lines, stripped, in the encodings that editors save. Blank ones are kept."""
-    raw = file.read_bytes()
+    try:
+        raw = file.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {file} ({error.strerror}); check the path") from error
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = raw.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError:
         text = raw.decode("cp1252", errors="replace")
-    return [line.strip() for line in text.splitlines()]
+    # Not str.splitlines, which also splits at form feeds and Unicode's separators.
+    return [line.strip() for line in io.StringIO(text, newline=None)]
 
 
 def load_weights(net: mx.gluon.Block, file: Path, devices: list[mx.Context], **kwargs: Any) -> None:

@@ -7,13 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from .files import InputError, replacing
+from .files import InputError, read_lines, replacing
 
 ARGUMENTS = "args.json"
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.jsonl"
 CURVES = "curves.png"
-_RESULTS = (ARGUMENTS, CHECKPOINT, METRICS, CURVES, "best.params", "final.params", "epoch-[0-9]*.*")
+#: Names the scripts' own outputs, one a line, to tell them from other files in the folder.
+_OUTPUTS = ".outputs"
+
+
+def note_output(folder: Path, name: str) -> None:
+    if name not in _outputs(folder):
+        with (folder / _OUTPUTS).open("a") as listing:
+            listing.write(f"{name}\n")
+
+
+def _outputs(folder: Path) -> list[str]:
+    return read_lines(folder / _OUTPUTS) if (folder / _OUTPUTS).exists() else []
 
 
 def set_aside(folder: Path) -> Path | None:
@@ -23,7 +34,8 @@ def set_aside(folder: Path) -> Path | None:
     names = (folder / f"previous-{n}" for n in itertools.count(1))
     aside = next(name for name in names if not name.exists())
     aside.mkdir()
-    for file in [file for pattern in _RESULTS for file in folder.glob(pattern)]:
+    results = {ARGUMENTS, CHECKPOINT, METRICS, CURVES, _OUTPUTS, *_outputs(folder)}
+    for file in [file for file in folder.iterdir() if file.name in results]:
         file.rename(aside / file.name)
     return aside
 

@@ -68,7 +68,7 @@ class Run:
             # Data is read between steps, so the work done before a bad file can be kept.
             if isinstance(error, InputError) and self._saved and self.position:
                 self._save_for_later()
-        if isinstance(error, InputError):
+        if isinstance(error, InputError | FloatingPointError):
             sys.exit(f"error: {error}")
 
     def _start(self) -> None:
@@ -134,7 +134,10 @@ class Run:
             options = {"multi_precision": True, **options}
         if self.args.loss_scale and not self.args.amp:
             kwargs["loss_scaler"] = self.args.loss_scale
-        return self.cluster.trainer(params, optimizer, options, **kwargs)
+        try:
+            return self.cluster.trainer(params, optimizer, options, **kwargs)
+        except ValueError as error:
+            raise InputError(str(error)) from error
 
     def loader(
         self, load: Load, count: int, batch_size: int, train: bool, collate: Collate = stack
@@ -265,17 +268,18 @@ class Run:
     def save(self, name: str, write: Callable[[str], object]) -> None:
         """Has `write(path)` make a file of the run's folder, atomically and on rank 0 only."""
         if self.is_chief:
+            self._open_folder()
             with replacing(self.args.save_dir / name) as scratch:
                 write(str(scratch))
+            folder.note_output(self.args.save_dir, name)
 
     def _open_folder(self) -> None:
-        if not self.is_chief:
+        if not self.is_chief or self._log.handlers:
             return
         home: Path = self.args.save_dir
         try:
             aside = None if self.args.resume == home / folder.CHECKPOINT else folder.set_aside(home)
             folder.write_arguments(home, vars(self.args))
-            folder.write_metrics(home, self.history)
             handler = logging.FileHandler(home / self.args.logging_file, encoding="utf-8")
         except OSError as error:
             raise InputError(f"cannot write to {home} ({error}); change --save-dir") from error

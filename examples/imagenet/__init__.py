@@ -1,0 +1,1 @@
+"""Image classification: `train_imagenet.py` and its parts."""

@@ -1,0 +1,154 @@
+"""Trains a GluonCV image classifier, in float32 or mixed precision. See docs/classification.md."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import common
+
+# isort: split
+import gluoncv
+import mxnet as mx
+import numpy as np
+
+from gluon_mp import amp
+from imagenet import augment, models
+from imagenet.data import Data, open_data
+from imagenet.options import parse_args
+
+LABEL_SMOOTHING = 0.1
+AUXILIARY_WEIGHT = 0.4
+
+
+def training_loader(run: common.Run, data: Data) -> common.Loader:
+    args = run.args
+    chosen = np.random.default_rng(args.seed).permutation(data.train.count)
+    chosen = chosen[: args.num_training_samples]
+
+    def load(index: int, rng: np.random.Generator) -> tuple[np.ndarray, int]:
+        image, label = data.train.read(chosen[index])
+        return augment.augment(image, args.input_size, args.augment, rng), label
+
+    return run.loader(load, len(chosen), args.batch_size * len(run.devices), train=True)
+
+
+def validation_loader(run: common.Run, data: Data) -> common.Loader:
+    args = run.args
+
+    def load(index: int, rng: np.random.Generator) -> tuple[np.ndarray, int]:
+        image, label = data.val.read(index)
+        return augment.centre_crop(image, args.input_size, args.crop_ratio), label
+
+    return run.loader(load, data.val.count, args.batch_size * len(run.devices), train=False)
+
+
+def make_schedule(args: argparse.Namespace) -> common.Schedule:
+    period = args.lr_decay_period
+    return common.Schedule(
+        args.lr_mode,
+        args.lr,
+        args.num_epochs,
+        args.warmup_epochs,
+        args.warmup_lr,
+        decay=args.lr_decay,
+        decay_epochs=range(period, args.num_epochs, period) if period else args.lr_decay_epoch,
+    )
+
+
+def training_batch(
+    args: argparse.Namespace, images: np.ndarray, labels: np.ndarray, classes: int, epoch: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """The network's input, and a distribution over the classes for each image."""
+    inputs = common.to_network_input(images, args.rgb_mean, args.rgb_std)
+    spread = LABEL_SMOOTHING if args.label_smoothing else 0.0
+    targets = np.full((len(labels), classes), spread / classes, np.float32)
+    targets[np.arange(len(labels)), labels] += 1 - spread
+    if args.mixup and epoch < args.num_epochs - args.mixup_off_epoch:
+        share = np.random.beta(args.mixup_alpha, args.mixup_alpha)
+        inputs, targets = (share * array + (1 - share) * array[::-1] for array in (inputs, targets))
+    return inputs, targets
+
+
+def train_step(
+    run: common.Run, net: Any, teacher: Any, trainer: Any, loss_fn: Any, batch: Sequence[np.ndarray]
+) -> float:
+    """Updates the weights from one batch, and returns its mean loss."""
+    losses = []
+    for inputs, *targets in zip(*map(run.split, batch), strict=True):
+        if teacher is not None:
+            targets.append(mx.nd.softmax(models.heads(teacher(inputs))[0] / run.args.temperature))
+        with mx.autograd.record():
+            loss, *auxiliary = (loss_fn(logits, *targets) for logits in models.heads(net(inputs)))
+            losses.append(sum((AUXILIARY_WEIGHT * extra for extra in auxiliary), start=loss))
+    with mx.autograd.record(), amp.scale_loss(losses, trainer) as scaled:
+        mx.autograd.backward(scaled)
+    trainer.step(len(batch[0]))
+    return float(np.mean([loss.asnumpy() for loss in losses]))
+
+
+def evaluate(run: common.Run, net: Any, loader: common.Loader) -> dict[str, float]:
+    hits = np.zeros(2)
+    for images, labels in run.progress_bar(loader, "Validation"):
+        inputs = common.to_network_input(images, run.args.rgb_mean, run.args.rgb_std)
+        outputs = [models.heads(net(part))[0] for part in run.split(inputs)]
+        logits = np.concatenate([output.asnumpy() for output in outputs])
+        correct = np.argsort(-logits, axis=1)[:, :5] == labels[:, None]
+        hits += correct[:, 0].sum(), correct.sum()
+    top1, top5 = run.cluster.sum(hits) / loader.count
+    return {"val_top1": top1, "val_top5": top5}
+
+
+def train(run: common.Run, net: Any, data: Data) -> None:
+    args, classes = run.args, len(data.classes)
+    train_loader, val_loader = training_loader(run, data), validation_loader(run, data)
+    teacher, loss_fn = None, mx.gluon.loss.SoftmaxCrossEntropyLoss(sparse_label=False)
+    if args.teacher and args.hard_weight < 1:
+        teacher = run.prepare(models.teacher(args, classes, run.devices))
+        teacher.hybridize(args.mode != "imperative", static_alloc=True, static_shape=True)
+        loss_fn = gluoncv.loss.DistillationSoftmaxCrossEntropyLoss(
+            args.temperature, args.hard_weight, sparse_label=False
+        )
+    if args.no_wd:
+        net.collect_params(".*beta|.*gamma|.*bias").setattr("wd_mult", 0.0)
+    options = common.optimizer_options(args.optimizer, args.lr, args.wd, args.momentum)
+    trainer = run.trainer(net.collect_params(), args.optimizer, options)
+    if args.resume_states:
+        common.load_states(trainer, args.resume_states)
+    schedule = make_schedule(args)
+
+    for epoch in run.epochs(args.num_epochs, net, trainer, first=args.resume_epoch):
+        for images, labels in run.batches(train_loader):
+            trainer.set_learning_rate(schedule(run.position))
+            batch = training_batch(args, images, labels, classes, epoch)
+            run.record(
+                len(labels), train_loss=train_step(run, net, teacher, trainer, loss_fn, batch)
+            )
+        run.end_epoch(**evaluate(run, net, val_loader))
+        if run.is_best("val_top1"):
+            run.save("best.params", net.save_parameters)
+        if args.save_frequency and (epoch + 1) % args.save_frequency == 0:
+            run.save(f"epoch-{epoch:04d}.params", net.save_parameters)
+            run.save(f"epoch-{epoch:04d}.states", trainer.save_states)
+    run.save("final.params", net.save_parameters)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = parse_args(argv)
+    with common.Run(args) as run:
+        data = open_data(args)
+        run.log(f"{data.name}: {len(data.classes)} classes, {data.val.count} validation images")
+        run.use_classes(data.classes)
+        net = run.prepare(models.student(args, len(data.classes), run.devices))
+        net.hybridize(args.mode != "imperative", static_alloc=True, static_shape=True)
+        if args.eval:
+            run.restore(net)
+            run.report(evaluate(run, net, validation_loader(run, data)))
+        else:
+            train(run, net, data)
+
+
+if __name__ == "__main__":
+    main()

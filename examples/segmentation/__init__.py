@@ -1,0 +1,1 @@
+"""Semantic segmentation: `train.py`, `test.py` and their parts."""

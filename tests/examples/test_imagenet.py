@@ -1,0 +1,211 @@
+"""The classification script, run on tiny data."""
+
+import json
+import os
+import shutil
+import unicodedata
+
+import gluoncv
+import mxnet as mx
+import numpy as np
+import pytest
+from PIL import Image
+
+import common
+from imagenet import augment, models, train_imagenet
+from imagenet.options import parse_args
+
+COLOURS = {"bleu pâle": (40, 40, 220), "red": (220, 40, 40), "vert": (40, 220, 40)}
+
+
+def tiny(classes=1000, pretrained=False, **_):
+    net = mx.gluon.nn.HybridSequential()
+    net.add(mx.gluon.nn.Conv2D(8, 3, in_channels=3, activation="relu"))
+    net.add(mx.gluon.nn.GlobalAvgPool2D(), mx.gluon.nn.Dense(classes, in_units=8))
+    if pretrained:
+        net.initialize(mx.init.Constant(0.25))
+    return net
+
+
+@pytest.fixture
+def data(tmp_path):
+    for split, count in (("train", 4), ("val", 2)):
+        for name, colour in COLOURS.items():
+            # As copied from a Mac: decomposed accents, and hidden files.
+            form = "NFD" if split == "val" else "NFC"
+            folder = tmp_path / "data" / split / unicodedata.normalize(form, name)
+            folder.mkdir(parents=True)
+            for junk in (folder / "._0.JPEG", folder / "Thumbs.db", folder.parent / ".DS_Store"):
+                junk.write_bytes(b"\0")
+            for index in range(count):
+                suffix = (".JPEG", ".png")[index % 2]
+                Image.new("RGB", (20 + index, 16), colour).save(folder / f"é {index}{suffix}")
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def train(data, tmp_path, monkeypatch):
+    """Runs the script with a two-layer model, and returns the rows of metrics.jsonl."""
+    monkeypatch.setitem(gluoncv.model_zoo.model_zoo._models, "tiny", tiny)
+    monkeypatch.setattr(common.folder, "plot_curves", lambda *_: None)
+    monkeypatch.chdir(tmp_path)
+
+    def run(flags=""):
+        base = "--data-dir data --save-dir run --model tiny --input-size 8 --batch-size 4 --lr 0.03"
+        train_imagenet.main(f"{base} {flags}".split())
+        return list(map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines()))
+
+    return run
+
+
+def weights(file):
+    return np.concatenate([array.asnumpy().ravel() for array in mx.nd.load(file).values()])
+
+
+def test_the_demo_trains_a_zoo_model_and_fills_the_run_folder(tmp_path):
+    flags = "--num-epochs 1 --num-training-samples 64 --input-size 8 --amp --auto-layout"
+    train_imagenet.main([*flags.split(), "--save-dir", str(tmp_path)])
+    assert {file.name for file in tmp_path.glob("[!.]*")} == {
+        *("args.json", "metrics.jsonl", "curves.png", "train.log"),
+        *("checkpoint.safetensors", "best.params", "final.params"),
+    }
+    row = json.loads((tmp_path / "metrics.jsonl").read_text())
+    assert list(row) == ["epoch", "train_loss", "val_top1", "val_top5", "images_per_sec"]
+    gluoncv.model_zoo.get_model("cifar_resnet20_v1").load_parameters(str(tmp_path / "final.params"))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--mode imperative",
+        "--amp --auto-layout --mixup --label-smoothing --no-wd --warmup-epochs 1",
+        "--amp --target-dtype float16 --lr-mode cosine",
+        "--dtype bfloat16 --optimizer adam",
+        "--opt-level O2 --optimizer sgd",
+    ],
+)
+def test_it_learns_an_ordinary_folder_and_evaluates_alone(train, flags, capsys):
+    rows = train(f"--num-epochs 8 {flags}")
+    assert rows[-1]["val_top1"] == 1
+    assert rows[-1]["train_loss"] < rows[0]["train_loss"]
+    for source in ("--resume run", "--resume-params run/final.params"):
+        train(f"--eval {source}")
+        assert json.loads(capsys.readouterr().out.splitlines()[-1])["val_top1"] == 1
+
+
+def test_gluoncv_style_resuming_repeats_the_run_with_any_worker_count(train):
+    train("--save-frequency 2 --mixup --lr-mode poly")
+    expected = weights("run/final.params")
+    files = "--resume-params run/epoch-0001.params --resume-states run/epoch-0001.states"
+    rows = train(f"--mixup --lr-mode poly --resume-epoch 2 {files} -j 3")
+    assert [row["epoch"] for row in rows] == [2]
+    np.testing.assert_array_equal(weights("run/final.params"), expected)
+
+
+def test_a_student_learns_from_its_teacher_alone(train, data):
+    train("--num-epochs 8")
+    shutil.copy("run/final.params", "teacher.params")
+    (data / "train/red").rename(data / "swap")
+    (data / "train/vert").rename(data / "train/red")
+    (data / "swap").rename(data / "train/vert")
+    teacher = "--teacher tiny --teacher-params teacher.params --hard-weight 0 --temperature 2"
+    assert train(f"--num-epochs 8 --seed 1 {teacher}")[-1]["val_top1"] == 1
+
+
+def test_pretrained_weights_fill_all_but_a_new_classifier(train):
+    train("--use-pretrained --lr 0 --num-epochs 1")
+    saved = mx.nd.load("run/final.params")
+    assert (saved["0.weight"].asnumpy() == 0.25).all()
+    assert saved["2.weight"].shape == (3, 8)
+
+
+def test_recordio_trains_like_the_folders_that_it_was_made_from(train, data):
+    expected = [row["train_loss"] for row in train()]
+    for split in ("train", "val"):
+        writer = mx.recordio.MXIndexedRecordIO(f"data/{split}.idx", f"data/{split}.rec", "w")
+        for key, file in enumerate(sorted(data.glob(f"{split}/*/é*"))):
+            label = list(COLOURS).index(unicodedata.normalize("NFC", file.parent.name))
+            header = mx.recordio.IRHeader(0, label, key, 0)
+            writer.write_idx(key, mx.recordio.pack(header, file.read_bytes()))
+        writer.close()
+    assert [row["train_loss"] for row in train("--use-rec -j 2")] == expected
+    os.truncate("data/val.rec", 100)
+    with pytest.raises(SystemExit, match=r"record 0 of .*val\.rec is damaged"):
+        train("--use-rec")
+
+
+def test_a_broken_image_is_named_and_the_work_so_far_is_kept(train, data):
+    expected = [row["train_loss"] for row in train()]
+    file = data / "val/red/é 0.JPEG"
+    whole = file.read_bytes()
+    file.write_bytes(whole[:-30])
+    with pytest.raises(SystemExit, match=r"red/é 0\.JPEG"):
+        train()
+    file.write_bytes(whole)
+    assert [row["train_loss"] for row in train("--resume")] == expected
+
+
+def test_classes_that_differ_are_named(train, data):
+    train("--num-epochs 1")
+    (data / "val/red").rename(data / "val/rouge")
+    with pytest.raises(SystemExit, match=r"'red' only in .*train; 'rouge' only in .*val"):
+        train()
+    with pytest.raises(SystemExit, match=r"class 1 is 'red' .* but 'rouge'"):
+        train("--eval --resume")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--data-backend dali-gpu", "DALI is not supported"),
+        ("--eval", "--eval needs weights"),
+        ("--batch-size 13", "only 12 to train on"),
+        ("--data-dir nowhere", "there is no folder"),
+        ("--model resnet18", "try resnet18_v"),
+        ("--model simple_pose_resnet18_v1b", "not an image classifier"),
+        ("--model squeezenet1.1", "raise --input-size"),
+        ("--model alexnet --last-gamma", "last_gamma"),
+        ("--optimizer sdg", "sdg"),
+        ("--teacher tiny", "--teacher-params"),
+        ("--resume-params data/val/.DS_Store", "does not hold this model's weights"),
+        ("--kvstore dist_sync", "DMLC_PS_ROOT_URI is not set"),
+    ],
+)
+def test_mistakes_are_explained(train, flags, message, capsys, monkeypatch):
+    monkeypatch.delenv("DMLC_PS_ROOT_URI", raising=False)
+    with pytest.raises(SystemExit) as stop:
+        train(flags)
+    assert message in str(stop.value) + capsys.readouterr().err
+
+
+def test_mixup_blends_images_and_smoothed_labels_alike():
+    args = parse_args(["--mixup", "--mixup-off-epoch=1", "--label-smoothing", "--rgb-mean=0,0,0"])
+    args.rgb_std, args.mixup_alpha = (1, 1, 1), 5
+    images, labels = np.uint8([1, 0]).reshape(2, 1, 1, 1).repeat(3, 3), np.array([0, 1])
+    inputs, targets = train_imagenet.training_batch(args, images, labels, 2, 0)
+    assert 0.05 < inputs[0, 0, 0, 0] < 0.95
+    np.testing.assert_allclose(targets[:, 0], 0.05 + 0.9 * inputs[:, 0, 0, 0], rtol=1e-6)
+    _, targets = train_imagenet.training_batch(args, images, labels, 2, args.num_epochs - 1)
+    np.testing.assert_allclose(targets, [[0.95, 0.05], [0.05, 0.95]])
+
+
+@pytest.mark.parametrize("kind", ["imagenet", "cifar", "shift", "none"])
+@pytest.mark.parametrize("shape", [(1, 1), (2, 300), (40, 30)])
+def test_any_image_shape_can_be_augmented(kind, shape):
+    image = augment.augment(np.ones((*shape, 3), np.uint8), 16, kind, np.random.default_rng(0))
+    assert (image.shape, image.dtype) == ((16, 16, 3), np.uint8)
+
+
+def test_hybridized_group_norm_matches_gluoncv():
+    x = mx.nd.random.normal(shape=(2, 64, 3, 3))
+    results = []
+    for layer in (models.GroupNorm(), gluoncv.nn.GroupNorm(in_channels=64)):
+        layer.initialize()
+        layer(x)
+        layer.gamma.set_data(mx.nd.arange(64))
+        layer.hybridize(isinstance(layer, models.GroupNorm))
+        with mx.autograd.record():
+            y = layer(x) * x
+        y.backward()
+        results.append(np.append(y.asnumpy(), layer.gamma.grad().asnumpy()))
+    np.testing.assert_allclose(*results, rtol=1e-4, atol=1e-4)
