@@ -1,10 +1,13 @@
 """Decoding images as people save them. They stay uint8 until a whole batch is converted."""
 
 import io
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+# Pillow's limit, so that both decoders refuse the same images. OpenCV reads it on import.
+os.environ.setdefault("OPENCV_IO_MAX_IMAGE_PIXELS", "178956970")
 import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -22,17 +25,38 @@ cv2.setNumThreads(0)
 
 
 @contextmanager
+def _named(name: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        cause = "unknown format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise InputError(f"cannot read the image {name} ({cause}); replace or remove it") from error
+
+
+@contextmanager
 def open_image(name: Path | str, content: bytes | None = None) -> Iterator[Image.Image]:
     """Opens a file, or `content` under that name. A failure to decode it names it."""
-    try:
-        with Image.open(name if content is None else io.BytesIO(content)) as image:
-            yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image {name} ({error}); replace or remove it") from error
+    with _named(name), Image.open(name if content is None else io.BytesIO(content)) as image:
+        yield image
 
 
 def read_rgb(name: Path | str, content: bytes | None = None, upright: bool = True) -> np.ndarray:
     """Height x width x 3 bytes. `upright` applies the camera's orientation tag."""
+    if content is None:
+        with _named(name), open(name, "rb") as file:
+            content = file.read()
+    # OpenCV opens a small JPEG several times as fast as Pillow. But it pads a truncated file
+    # without a word, and is inexact on Adobe's CMYK, so it gets only the ordinary ones.
+    if (
+        content.startswith(b"\xff\xd8")
+        and content.endswith(b"\xff\xd9")
+        and b"Adobe" not in content
+    ):
+        flags = cv2.IMREAD_COLOR | (0 if upright else cv2.IMREAD_IGNORE_ORIENTATION)
+        with suppress(cv2.error):  # Pillow then says what is wrong
+            return cv2.cvtColor(
+                cv2.imdecode(np.frombuffer(content, np.uint8), flags), cv2.COLOR_BGR2RGB
+            )
     with open_image(name, content) as image:
         if upright and "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation):
             ImageOps.exif_transpose(image, in_place=True)

@@ -62,10 +62,14 @@ class Loader:
         batches = (share[i * size : (i + 1) * size] for i in range(first_batch, len(self)))
 
         def load(indices: np.ndarray) -> list[Any]:
-            return [
-                self.load(index, np.random.default_rng([self.seed, epoch, index + 1]))
-                for index in indices.tolist()
-            ]
+            # Moving Philox's counter gives each sample its own stream, far faster than seeding.
+            bits = np.random.Philox([self.seed, epoch])
+            rng, start, samples = np.random.Generator(bits), bits.state, []
+            for index in indices.tolist():
+                start["state"]["counter"][-1] = index
+                bits.state = start
+                samples.append(self.load(index, rng))
+            return samples
 
         if not self.workers:
             yield from (self.collate(load(batch)) for batch in batches)

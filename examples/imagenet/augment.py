@@ -28,7 +28,7 @@ def augment(image: np.ndarray, size: int, kind: str, rng: np.random.Generator) -
         image = centre_crop(image, size)
     if kind in ("cifar", "shift"):
         pad = size // 8
-        top, left = rng.integers(0, 2 * pad + 1, 2)
+        top, left = rng.integers(2 * pad + 1), rng.integers(2 * pad + 1)
         padded = cv2.copyMakeBorder(image, pad, pad, pad, pad, cv2.BORDER_CONSTANT)
         image = padded[top : top + size, left : left + size]
     if kind in ("imagenet", "cifar") and rng.random() < 0.5:

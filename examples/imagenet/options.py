@@ -8,7 +8,7 @@ from common import number, path
 from common.images import IMAGENET_MEAN, IMAGENET_STD
 
 _DEFAULTS = {"model": "resnet50_v1", "num_epochs": 3, "lr_mode": "step"}
-_DEMO = {"model": "cifar_resnet20_v1", "num_epochs": 8, "lr_mode": "cosine", "augment": "shift"}
+_DEMO = {"model": "cifar_resnet20_v1", "num_epochs": 10, "lr_mode": "cosine", "augment": "shift"}
 
 
 def epoch_list(text: str) -> list[int]:

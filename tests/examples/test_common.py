@@ -218,6 +218,13 @@ def test_photos_are_turned_upright(tmp_path):
     assert common.read_rgb(tmp_path / "a.jpg").shape == (8, 6, 3)
 
 
+def test_an_absurdly_large_image_is_refused_by_name(tmp_path):
+    Image.new("RGB", (7, 9)).save(tmp_path / "a.jpg")
+    content = (tmp_path / "a.jpg").read_bytes().replace(b"\0\x09\0\x07", b"\xf0\0\xf0\0")
+    with pytest.raises(common.InputError, match=r"a\.jpg .*exceeds limit"):
+        common.read_rgb("a.jpg", content)
+
+
 def test_mxnet_gets_every_core():
     environment = {name: v for name, v in os.environ.items() if name != "OMP_NUM_THREADS"}
     code = "import threads, os; print(os.environ['OMP_NUM_THREADS'])"

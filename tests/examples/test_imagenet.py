@@ -52,6 +52,7 @@ def train(data, tmp_path, monkeypatch):
 
     def run(flags=""):
         base = "--data-dir data --save-dir run --model tiny --input-size 8 --batch-size 4 --lr 0.03"
+        base += " --optimizer sgd"  # stock NAG, used without the native core, is not bit-stable
         train_imagenet.main(f"{base} {flags}".split())
         return list(map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines()))
 
@@ -77,11 +78,11 @@ def test_the_demo_trains_a_zoo_model_and_fills_the_run_folder(tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--mode imperative",
+        "--mode imperative --optimizer nag",
         "--amp --auto-layout --mixup --label-smoothing --no-wd --warmup-epochs 1",
         "--amp --target-dtype float16 --lr-mode cosine",
         "--dtype bfloat16 --optimizer adam",
-        "--opt-level O2 --optimizer sgd",
+        "--opt-level O2",
     ],
 )
 def test_it_learns_an_ordinary_folder_and_evaluates_alone(train, flags, capsys):
