@@ -18,6 +18,7 @@ Record = dict[str, Any]
 #: An image, and a box, a class and a mask for each of its objects.
 Sample = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
+LONGEST_SIDE = 30_000
 SHAPES = {"triangle": 3, "square": 4, "disc": 24}
 
 
@@ -79,20 +80,31 @@ class Dataset:
 
 
 def _run_lengths(entry: Record, image: Record) -> Record:
-    """An object's mask, from polygons, from run lengths or, failing both, from its box."""
+    """An object's mask, from polygons, from run lengths or, failing both, from its box.
+
+    pycocotools trusts its input: it reads past short runs, and walks every pixel of an edge.
+    """
     size, shape = [int(image["height"]), int(image["width"])], entry.get("segmentation")
-    if entry.get("bbox") and (
-        len(entry["bbox"]) != 4 or not np.isfinite(np.array(entry["bbox"], float)).all()
-    ):
-        raise ValueError(f"the bbox {entry['bbox']} is not [x, y, width, height]")
+    if not 0 < min(size) <= max(size) <= LONGEST_SIDE:
+        raise ValueError(f"image {image['id']} is {size}; a side has 1 to {LONGEST_SIDE} pixels")
+    if (box := entry.get("bbox")) and (len(box) != 4 or not np.isfinite(np.float32(box)).all()):
+        raise ValueError(f"the bbox {box} is not [x, y, width, height]")
     if isinstance(shape, dict):
         if list(shape["size"]) != size:
             raise ValueError(f"image {image['id']} is {size}, but has a mask of {shape['size']}")
-        return coco_mask.frPyObjects(shape, *size) if isinstance(shape["counts"], list) else shape
-    polygons = [points for points in shape or [] if len(points) >= 6]
+        if isinstance(shape["counts"], str):
+            return shape
+        if (covered := sum(shape["counts"])) != size[0] * size[1] or min(shape["counts"]) < 0:
+            raise ValueError(f"image {image['id']} is {size}, but its runs cover {covered} pixels")
+        return coco_mask.frPyObjects(shape, *size)
+    if shape and not isinstance(shape[0], list):  # some tools write a single polygon bare
+        shape = [shape]
+    polygons = [np.ravel(points).astype(float) for points in shape or [] if np.size(points) >= 6]
     if not polygons:
         x, y, width, height = map(float, entry["bbox"])
-        polygons = [[x, y, x + width, y, x + width, y + height, x, y + height]]
+        polygons = [np.array([x, y, x + width, y, x + width, y + height, x, y + height])]
+    if not (reach := np.abs(np.concatenate(polygons)).max()) <= 10 * max(size):
+        raise ValueError(f"image {image['id']} is {size}, and {reach} is far outside it")
     return coco_mask.merge(coco_mask.frPyObjects(polygons, *size))
 
 
@@ -142,7 +154,7 @@ def from_files(annotations: Path, folder: Path) -> Dataset:
     try:
         data = Dataset(json.loads("\n".join(common.read_lines(annotations))), read)
         missing = [file for file in map(file_of, data.images) if not file.is_file()]
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         cause = f"it lacks the field {error}" if isinstance(error, KeyError) else error
         raise common.InputError(
             f"cannot use {annotations}: {cause}; give a file in COCO's instances format"
@@ -159,6 +171,7 @@ def synthetic(count: int, seed: int, side: int = 96) -> Dataset:
     """One to three bright shapes on dark noise, each in its own quarter of the image."""
     rng = np.random.default_rng(seed)
     pictures = rng.integers(0, 90, (count, side, side, 3), np.uint8)
+    images = [{"id": index, "height": side, "width": side} for index in range(count)]
     objects = []
     for index, picture in enumerate(pictures):
         for quarter in rng.permutation(4)[: rng.integers(1, 4)]:
@@ -173,11 +186,11 @@ def synthetic(count: int, seed: int, side: int = 96) -> Dataset:
                 "category_id": corners,
                 "segmentation": [points.ravel().tolist()],
             }
-            mask = coco_mask.decode(_run_lengths(entry, {"height": side, "width": side}))
+            mask = coco_mask.decode(_run_lengths(entry, images[index]))
             picture[mask > 0] = rng.integers(110, 256, 3)
             objects.append(entry)
     coco = {
-        "images": [{"id": index, "height": side, "width": side} for index in range(count)],
+        "images": images,
         "categories": [{"id": corners, "name": name} for name, corners in SHAPES.items()],
         "annotations": objects,
     }

@@ -76,14 +76,23 @@ def train_step(run: common.Run, net: Any, trainer: Any, batch: data.Sample) -> d
     return {name: np.mean([part[name].asscalar() for part in parts]) for name in parts[0]}
 
 
-def evaluate(run: common.Run, net: Any, val: data.Dataset) -> dict[str, float]:
+def predict(run: common.Run, net: Any, val: data.Dataset) -> list[list[data.Record]]:
     net.hybridize()  # the model traces one graph to train and another to predict
     indices = run.progress_bar(range(len(val.images)), "Validation")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Parameter .*encoder.* is not used")  # only in training
-        found = [results.detect(run, net, val.read(index)) for index in indices]
-    run.save("predictions.png", results.draw(val, found).savefig)
-    return results.mean_average_precision(val, found)
+        return [results.detect(run, net, val.read(index)) for index in indices]
+
+
+def evaluate(run: common.Run, net: Any, val: data.Dataset) -> None:
+    """Scores saved weights, and leaves their run's own files as they are."""
+    run.restore(net)
+    found = predict(run, net, val)
+    run.report(results.mean_average_precision(val, found))
+    picture = run.args.save_dir / "evaluation.png"
+    with common.replacing(picture) as scratch:
+        results.draw(val, found).savefig(scratch)
+    run.log(f"Drew the first images in {picture}")
 
 
 def train(run: common.Run, net: Any, images: data.Dataset, val: data.Dataset) -> None:
@@ -103,7 +112,9 @@ def train(run: common.Run, net: Any, images: data.Dataset, val: data.Dataset) ->
         for batch in run.batches(loader):
             trainer.set_learning_rate(schedule(run.position))
             run.record(len(batch[0]), **train_step(run, net, trainer, batch))
-        run.end_epoch(**evaluate(run, net, val))
+        found = predict(run, net, val)
+        run.end_epoch(**results.mean_average_precision(val, found))
+        run.save("predictions.png", results.draw(val, found).savefig)
         if run.is_best("val_mask_map"):
             run.save("best.params", net.save_parameters)
     run.save("final.params", net.save_parameters)
@@ -117,8 +128,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         run.log(f"{args.val[0] if args.val else 'Synthetic shapes'}: {len(val.classes)} classes")
         net = run.prepare(model.build(run, val.classes))
         if args.eval:
-            run.restore(net)
-            run.report(evaluate(run, net, val))
+            evaluate(run, net, val)
             return
         images = open_data(args, validation=False)
         if odd := set(images.classes) ^ set(val.classes):

@@ -148,7 +148,8 @@ def translate_file(run: common.Run) -> None:
     net = build(run, source, target)
     run.restore(net)
     for words in sentences:
-        print(translate(run, net, words, source, target))
+        # As bytes, so that the output is UTF-8 in any locale.
+        sys.stdout.buffer.write(f"{translate(run, net, words, source, target)}\n".encode())
 
 
 def train(run: common.Run) -> None:
