@@ -62,7 +62,7 @@ class Parts:
 
     @property
     def totals(self) -> dict[int, dict[str, Any]]:
-        """LBSGD's running sums of gradients by parameter index, which it keeps outside its states."""
+        """LBSGD's sums of gradients by parameter index, which it keeps outside its states."""
         return getattr(self.optimizer, "cumgrads", {})
 
     def update(self, device: int, indices: list[int], weights: list[Any], grads: list[Any]) -> None:

@@ -11,7 +11,7 @@ from mxnet import gluon
 from .._dtypes import FLOAT32, HALVES
 from .._mxnet.gradients import parameter_dtype
 from .._mxnet.structure import assign, named_parameters, value_of
-from . import archive, states, statistics
+from . import archive, records, states, statistics
 from .archive import File, Tensors
 from .step import Stepper
 from .trainer import steppers_of
@@ -40,14 +40,14 @@ def save_checkpoint(
         if value is None:
             uninitialised.append(name)
         else:
-            tensors[name] = states.to_host(value)
+            tensors[name] = records.to_host(value)
     if uninitialised and not tensors:
         raise ValueError(
             f"{uninitialised[0]} and the other parameters have no values yet; "
             "initialise the model and run one batch through it before saving"
         )
     trainers = [
-        states.capture(stepper, [names[p] for p in stepper.parts.params], f"trainer{at}.", tensors)
+        records.capture(stepper, [names[p] for p in stepper.parts.params], f"trainer{at}.", tensors)
         for at, stepper in enumerate(steppers)
     ]
     record = {"uninitialised": uninitialised, "trainers": trainers, "extras": extras}
@@ -75,7 +75,7 @@ def load_checkpoint(path: File, model: Any, trainer: Any = None) -> dict[str, An
         for param, name in names.items():
             if name in best:
                 states.check_shape(param, best[name].shape)
-                values[param] = states.to_device(best[name], parameter_dtype(param), mx.cpu())
+                values[param] = records.to_device(best[name], parameter_dtype(param), mx.cpu())
         commits = [
             states.prepare(stepper, _saved(stepper, entry, tensors, names, best))
             for stepper, entry in zip(steppers, record["trainers"], strict=False)
@@ -146,7 +146,7 @@ def _best_values(record: dict[str, Any], tensors: Tensors, names: dict[Any, str]
 
 def _saved(
     stepper: Stepper, record: dict[str, Any], tensors: Tensors, names: dict[Any, str], best: Tensors
-) -> states.Saved:
+) -> records.Saved:
     params = stepper.parts.params
     indices = {names[param]: index for index, param in enumerate(params)}
     places = {}
@@ -158,7 +158,7 @@ def _saved(
                 f"its trainer updates {entry['name']}, and the one given does not; "
                 "give trainers of the same parameters, in the same order"
             )
-    saved = states.decode(record, tensors, places)
+    saved = records.decode(record, tensors, places)
     for name, index in indices.items():
         param = params[index]
         if name in best and param.grad_req != "null" and parameter_dtype(param) in HALVES:

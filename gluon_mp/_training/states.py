@@ -4,46 +4,36 @@ import copy
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import mxnet as mx
 import numpy as np
 from mxnet import gluon, nd
 
-from .._arrays import array, asnumpy
 from .._dtypes import FLOAT32, HALVES
-from .._mxnet.gradients import classic, parameter_dtype
+from .._mxnet.gradients import parameter_dtype
 from .._mxnet.structure import storage_type
+from .._warnings import warn_once
 from ..optimizer._state import State
 from . import archive, stock_states
 from .archive import File, Tensors
-from .scalers import LossScaler, count, resume_scaler, scaler_from_json, scaler_to_json
+from .records import (
+    NOT_SAVED,
+    Saved,
+    capture,
+    decode,
+    leaves_of,
+    rebuilt,
+    refuse_servers,
+    to_device,
+    to_host,
+)
+from .scalers import count, resume_scaler
 from .step import Stepper
 from .tracking import numbers_of
 
-# These describe the process that runs the optimizer, not the run.
-_NOT_SAVED = {"rescale_grad", "multi_precision", "aggregate_num", "allow_np_array", "lr_scheduler"}
 # Stock puts the master last in these optimizers' states, and first in all others'.
 _MASTER_LAST = (mx.optimizer.SGD, mx.optimizer.LARS, mx.optimizer.NAG)
-
-
-@dataclass
-class Saved:
-    """A trainer's state in host memory, by the indices of the trainer that will take it."""
-
-    optimizer: str | None
-    numbers: dict[str, Any]
-    counts: dict[int, int]
-    #: The arrays and numbers in each optimizer state, in order.
-    leaves: dict[int, list[Any]] = field(default_factory=dict)
-    masters: dict[int, np.ndarray] = field(default_factory=dict)
-    #: LBSGD's count and sum of gradients.
-    totals: dict[int, tuple[int, Any]] = field(default_factory=dict)
-    shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    schedule: dict[str, Any] | None = None
-    scaler: LossScaler | None = None
-    skipped_steps: int = 0
 
 
 def _natural(name: str) -> list[Any]:
@@ -58,112 +48,6 @@ def order_of(params: list[gluon.Parameter], given: Any) -> list[int]:
         return list(range(len(params)))
     places = {key: index for index, key in enumerate(sorted(given.keys()))}
     return [places[key] for key in given]
-
-
-def _leaves(state: Any) -> list[Any]:
-    if isinstance(state, dict):
-        state = list(state.values())
-    if isinstance(state, list | tuple):
-        return [leaf for part in state for leaf in _leaves(part)]
-    return [state]
-
-
-def _rebuilt(template: Any, leaves: Iterator[Any]) -> Any:
-    if isinstance(template, dict):
-        return {key: _rebuilt(part, leaves) for key, part in template.items()}
-    if isinstance(template, list | tuple):
-        parts = [_rebuilt(part, leaves) for part in template]
-        return getattr(template, "_make", type(template))(parts)
-    return next(leaves)
-
-
-def to_host(value: Any) -> Any:
-    if not isinstance(value, nd.NDArray):
-        return value
-    (value,) = classic([value])
-    return asnumpy(value if value.stype == "default" else value.tostype("default"))
-
-
-def to_device(values: np.ndarray, dtype: Any, ctx: mx.Context) -> nd.NDArray:
-    result = array(values, dtype, ctx)
-    return result if values.ndim else result.reshape(())
-
-
-def _refuse_servers(stepper: Stepper) -> None:
-    parts = stepper.parts
-    if parts.on_store and parts.is_distributed:
-        raise RuntimeError(
-            "the optimizer's states are on the kvstore's servers, which cannot save or load them; "
-            "train with update_on_kvstore=False, a synchronous kvstore and dense gradients"
-        )
-
-
-def capture(stepper: Stepper, names: list[str], prefix: str, tensors: Tensors) -> dict[str, Any]:
-    """The trainer's record. Its arrays are added to `tensors`."""
-    _refuse_servers(stepper)
-    parts = stepper.parts
-    optimizer, counts = parts.optimizer, parts.update_counts()
-
-    def stored(key: str, value: Any) -> Any:
-        value = to_host(value)
-        if isinstance(value, np.ndarray):
-            tensors[key] = np.asarray(value, order="C")
-            return {"tensor": key}
-        if not isinstance(value, int | float | str | np.number | None):
-            raise TypeError(
-                f"{type(optimizer).__name__} keeps a {type(value).__name__} in its state, which "
-                "cannot be saved; use arrays and numbers, in tuples, lists and dicts"
-            )
-        return value
-
-    entries = []
-    for index in stepper.order:
-        entry = {"name": names[index], "shape": parts.params[index].shape}
-        if index in counts:
-            entry["updates"] = counts[index]
-        state = next((states[index] for states in parts.states if index in states), None)
-        if state is not None:
-            key = f"{prefix}{index}"
-            entry["master"] = stored(f"{key}.master", state.master)
-            leaves = enumerate(_leaves(state.inner))
-            entry["state"] = [stored(f"{key}.state{at}", leaf) for at, leaf in leaves]
-        if total := parts.totals.get(index):
-            entry["total"] = total["num_cums"], stored(f"{prefix}{index}.total", total["cum_grad"])
-        entries.append(entry)
-    scheduler = optimizer.lr_scheduler
-    schedule = {"class": type(scheduler).__name__, "progress": stepper.schedule.progress(scheduler)}
-    return {
-        "optimizer": type(optimizer).__name__,
-        "numbers": {k: v for k, v in numbers_of(optimizer).items() if k not in _NOT_SAVED},
-        "schedule": schedule,
-        "scaler": scaler_to_json(stepper.scaler),
-        "skipped_steps": stepper.skipped_steps,
-        "parameters": entries,
-    }
-
-
-def decode(record: dict[str, Any], tensors: Tensors, places: dict[int, int]) -> Saved:
-    """`places` maps positions among the record's parameters to a trainer's indices."""
-
-    def loaded(value: Any) -> Any:
-        return tensors[value["tensor"]] if isinstance(value, dict) else value
-
-    saved = Saved(record["optimizer"], dict(record["numbers"]), {})
-    saved.schedule = {**record["schedule"], "progress": dict(record["schedule"]["progress"])}
-    saved.scaler = scaler_from_json(record["scaler"])
-    saved.skipped_steps = count("skipped_steps", record["skipped_steps"], 0)
-    for position, index in places.items():
-        entry = record["parameters"][position]
-        if "updates" in entry:
-            saved.counts[index] = entry["updates"]
-        if "total" in entry:
-            saved.totals[index] = entry["total"][0], loaded(entry["total"][1])
-        if "state" in entry:
-            saved.shapes[index] = tuple(entry["shape"])
-            saved.leaves[index] = [loaded(leaf) for leaf in entry["state"]]
-            if entry["master"] is not None:
-                saved.masters[index] = loaded(entry["master"])
-    return saved
 
 
 def check_shape(param: gluon.Parameter, shape: tuple[int, ...]) -> None:
@@ -190,10 +74,15 @@ def _trial_optimizer(stepper: Stepper, saved: Saved) -> Any:
             f"it holds states of {saved.optimizer}, and this trainer's optimizer is {name}; "
             "use the same optimizer, or load the weights alone"
         )
-    own = numbers_of(optimizer).keys() - _NOT_SAVED
+    own = numbers_of(optimizer).keys() - NOT_SAVED
     saved.numbers = {key: value for key, value in saved.numbers.items() if key in own}
     if saved.numbers.get("lr", 0) is None:
         del saved.numbers["lr"]
+    for key, value in saved.numbers.items():
+        present = getattr(optimizer, key)
+        same_kind = isinstance(value, str) == isinstance(present, str)
+        if not _is_plain(value) or not (same_kind or None in (value, present)):
+            raise ValueError(f"its optimizer has {key}={value!r}; use an earlier copy")
     count("num_update", saved.numbers.get("num_update", 0), 0)
     trial = copy.copy(optimizer)
     vars(trial).update(saved.numbers, param_dict=optimizer.param_dict)
@@ -208,7 +97,7 @@ def _blank_state(optimizer: Any, index: int, param: Any, shape: Any, ctx: mx.Con
 
 
 def _filled(blank: Any, leaves: list[Any], name: str) -> Any:
-    slots = _leaves(blank)
+    slots = leaves_of(blank)
     wanted, found = ([getattr(x, "shape", None) or None for x in xs] for xs in (slots, leaves))
     if wanted != found:
         raise ValueError(
@@ -221,12 +110,12 @@ def _filled(blank: Any, leaves: list[Any], name: str) -> Any:
             leaf = to_device(leaf, slot.dtype, slot.context)
             leaf = leaf if slot.stype == "default" else leaf.tostype(slot.stype)
         filled.append(copy.copy(leaf) if isinstance(leaf, np.ndarray) else leaf)
-    return _rebuilt(blank, iter(filled))
+    return rebuilt(blank, iter(filled))
 
 
 def prepare(stepper: Stepper, saved: Saved) -> Callable[[], None]:
     """Checks `saved` and builds its arrays. Only the function that it returns changes anything."""
-    _refuse_servers(stepper)
+    refuse_servers(stepper)
     parts = stepper.parts
     stepper.follow_policy()
     trial = _trial_optimizer(stepper, saved)
@@ -263,6 +152,11 @@ def prepare(stepper: Stepper, saved: Saved) -> Callable[[], None]:
         scheduler, schedule = parts.optimizer.lr_scheduler, saved.schedule or {}
         same = schedule.get("class") == type(scheduler).__name__
         stepper.schedule.resume(scheduler, schedule["progress"] if same else {})
+        if scheduler is None and schedule.get("class", "NoneType") != "NoneType":
+            warn_once(
+                f"the saved run had a {schedule['class']} and this trainer has no lr_scheduler, so "
+                f"the rate stays at {parts.optimizer.lr}. Give it the same scheduler to go on."
+            )
         if saved.scaler is not None:
             stepper.skipped_steps = saved.skipped_steps
             resume_scaler(stepper.scaler, saved.scaler)
@@ -327,6 +221,8 @@ def _from_stock(
     saved = Saved(name, {k: v for k, v in attributes.items() if _is_plain(v)}, {})
     for counts in attributes.get("_all_index_update_counts", {}).values():
         saved.counts.update({i: max(n, saved.counts.get(i, 0)) for i, n in counts.items()})
+    if isinstance(scheduler := attributes.get("lr_scheduler"), stock_states.Foreign):
+        saved.schedule = {"class": scheduler.name, "progress": {}}
     for index, total in attributes.get("cumgrads", {}).items():
         saved.totals[index] = total["num_cums"], to_host(total["cum_grad"])
     trial = _trial_optimizer(stepper, saved)
@@ -342,9 +238,9 @@ def _from_stock(
             master, inner = None, state
             blank = _blank_state(trial, index, params[index], (1, 1), mx.cpu())
             is_pair = isinstance(state, tuple) and len(state) == 2
-            if is_pair and len(_leaves(state)) == len(_leaves(blank)) + 1:
+            if is_pair and len(leaves_of(state)) == len(leaves_of(blank)) + 1:
                 master, inner = state[::-1] if isinstance(trial, _MASTER_LAST) else state
-        leaves = [to_host(leaf) for leaf in _leaves(inner)]
+        leaves = [to_host(leaf) for leaf in leaves_of(inner)]
         arrays = [x for x in (to_host(master), *leaves) if isinstance(x, np.ndarray)]
         if arrays:
             shape = params[index].shape

@@ -88,8 +88,10 @@ def _plain(state: Any, depth: int = 0) -> Any:
     state = _number(state)
     if isinstance(state, Foreign) and state.name in ("NDArray", "RowSparseNDArray", "ndarray"):
         raw = state.state["handle"]
-        # Protocols before 5 spell the bytes as a call of `bytearray`.
-        return _array(raw.args[0] if isinstance(raw, Foreign) else raw)
+        # Protocols before 5 spell the bytes as a call of `bytearray`, and 2 as one of `encode` too.
+        for _ in range(2):
+            raw = raw.args[0] if isinstance(raw, Foreign) else raw
+        return _array(raw.encode("latin-1") if isinstance(raw, str) else raw)
     if isinstance(state, list | tuple) and depth < 4 and len(state) <= 16:
         return tuple(_plain(part, depth + 1) for part in state)
     if state is None or isinstance(state, int | float):
