@@ -27,7 +27,10 @@ class Cluster:
 
     def trainer(self, params: Any, optimizer: str, options: dict[str, Any], **kwargs: Any) -> Any:
         options = {**options, "rescale_grad": options.get("rescale_grad", 1.0) / self.size}
-        return gluon_mp.Trainer(params, optimizer, options, kvstore=self.kvstore, **kwargs)
+        # A server would see neither a new learning rate nor a checkpoint's states.
+        return gluon_mp.Trainer(
+            params, optimizer, options, self.kvstore, update_on_kvstore=False, **kwargs
+        )
 
 
 class _KVStoreCluster(Cluster):

@@ -292,10 +292,9 @@ class Run:
 
     def _checkpoint(self) -> None:
         if self.is_chief:
-            extras = {"progress": asdict(self._progress)}
-            gluon_mp.save_checkpoint(
-                self.args.save_dir / folder.CHECKPOINT, *self._saved, extras=extras
-            )
+            net, trainer = self._saved
+            file = self.args.save_dir / folder.CHECKPOINT
+            gluon_mp.save_checkpoint(file, net, trainer, {"progress": asdict(self._progress)})
 
     def _plot(self) -> None:
         if self.is_chief and self.history:

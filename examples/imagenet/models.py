@@ -48,7 +48,8 @@ def heads(outputs: Any) -> list[mx.nd.NDArray]:
 
 
 def student(args: argparse.Namespace, classes: int, devices: list[mx.Context]) -> mx.gluon.Block:
-    name, options = args.model, {}
+    name = args.model
+    options: dict[str, Any] = {}
     if args.use_se and not name.startswith("se_"):
         name = f"se_{name}"
     if args.batch_norm:

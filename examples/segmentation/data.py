@@ -53,9 +53,9 @@ def _synthetic_split(split: str) -> Split:
         centre, corner, start, end = (
             tuple(point) for point in rng.integers(0, 64, (4, 2)).tolist()
         )
-        cv2.circle(mask, centre, int(rng.integers(10, 20)), 1, cv2.FILLED)
-        cv2.rectangle(mask, (*corner, 26, 22), 2, cv2.FILLED)
-        cv2.line(mask, start, end, 3, 9)
+        cv2.circle(mask, centre, int(rng.integers(10, 20)), [1], cv2.FILLED)
+        cv2.rectangle(mask, (*corner, 26, 22), [2], cv2.FILLED)
+        cv2.line(mask, start, end, [3], 9)
         colours = np.array([[90, 90, 90], [200, 70, 70], [70, 200, 70], [70, 70, 200]])
         image = (colours + rng.normal(0, 20, colours.shape))[mask] + rng.normal(0, 25, (64, 64, 3))
         return image.clip(0, 255).astype(np.uint8), mask
@@ -65,7 +65,7 @@ def _synthetic_split(split: str) -> Split:
 
 
 def _gluoncv_split(name: str, root: Path | None, split: str, masks: bool) -> Split:
-    class Untransformed(gluoncv.data.datasets[name]):  # type: ignore[misc]
+    class Untransformed(gluoncv.data.datasets[name]):
         """Not every data set has a mode for whole images, so this replaces the validation crop."""
 
         def _val_sync_transform(self, image: Any, mask: Any) -> tuple[Any, Any]:

@@ -129,6 +129,17 @@ def test_a_resumed_run_can_change_its_length_and_precision(tmp_path):
     assert [epoch for epoch, _ in losses(tmp_path)] == [0, 1]
 
 
+def test_the_stored_form_of_progress_keeps_loading(tmp_path):
+    net = mx.gluon.nn.Dense(1, in_units=1)
+    net.initialize()
+    progress = {"epoch": 1, "batch": 1, "batches": 4, "samples": 4, "seconds": 0.5}
+    progress |= {"totals": {"train_loss": [2.0, 4.0]}, "history": [{"epoch": 0}]}
+    gluon_mp.save_checkpoint(tmp_path / "a.safetensors", net, extras={"progress": progress})
+    with common.Run(parse("--resume", tmp_path / "a.safetensors")) as run:
+        run.restore(net)
+        assert (run.position, run.history) == (1.25, [{"epoch": 0}])
+
+
 def test_a_new_run_keeps_the_earlier_one_and_leaves_other_files(tmp_path):
     fit("--save-dir", tmp_path)
     earlier = losses(tmp_path)

@@ -3,7 +3,10 @@
 import json
 import os
 import shutil
+import signal
+import sys
 import unicodedata
+from pathlib import Path
 
 import gluoncv
 import mxnet as mx
@@ -14,7 +17,13 @@ from PIL import Image
 import common
 from imagenet import augment, models, train_imagenet
 from imagenet.options import parse_args
+from tests.training import launch
 
+# SGD, because stock NAG, which runs when there is no native core, varies in its last bit.
+FLAGS = (
+    "--data-dir data --save-dir run --model tiny --input-size 8 --batch-size 4 --lr 0.03 "
+    "--optimizer sgd"
+)
 COLOURS = {"bleu pâle": (40, 40, 220), "red": (220, 40, 40), "vert": (40, 220, 40)}
 
 
@@ -51,9 +60,7 @@ def train(data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(flags=""):
-        base = "--data-dir data --save-dir run --model tiny --input-size 8 --batch-size 4 --lr 0.03"
-        base += " --optimizer sgd"  # stock NAG, used without the native core, is not bit-stable
-        train_imagenet.main(f"{base} {flags}".split())
+        train_imagenet.main(f"{FLAGS} {flags}".split())
         return list(map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines()))
 
     return run
@@ -210,3 +217,37 @@ def test_hybridized_group_norm_matches_gluoncv():
         y.backward()
         results.append(np.append(y.asnumpy(), layer.gamma.grad().asnumpy()))
     np.testing.assert_allclose(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("engine", ["dist_sync", "horovod"])
+def test_two_ranks_match_one_process_and_stop_together(train, engine, monkeypatch):
+    if engine == "horovod":
+        pytest.importorskip("horovod.mxnet")
+    expected = train("--num-epochs 2")
+    final = weights("run/final.params")
+    flags = f"{FLAGS} --num-epochs 2 --batch-size 2 "
+    flags += "--horovod" if engine == "horovod" else f"--kvstore {engine}"
+    code = "import gluon_mp; from tests.examples.test_imagenet import one_rank; one_rank()"
+    monkeypatch.setenv("PYTHONPATH", str(launch.ROOT / "examples"), prepend=os.pathsep)
+    getattr(launch, engine)([sys.executable, "-c", code, *flags.split()])
+    assert [folder.name for folder in Path("run").glob("previous-*")] == ["previous-1"]
+    assert not Path("run/final.params").exists()
+    rows = train("--resume --kvstore device --no-horovod")
+    for name in ("train_loss", "val_top1", "val_top5"):
+        assert rows[0][name] == pytest.approx(expected[0][name], rel=1e-5)
+    np.testing.assert_allclose(weights("run/final.params"), final, atol=1e-6)
+
+
+def one_rank():
+    """The script with the tiny model, where rank 1 alone is told to stop in the second epoch."""
+    step = train_imagenet.train_step
+
+    def interrupted_step(run, *rest):
+        if run.cluster.rank == 1 and run.position == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return step(run, *rest)
+
+    gluoncv.model_zoo.model_zoo._models["tiny"] = tiny
+    train_imagenet.train_step = interrupted_step
+    with pytest.raises(SystemExit, match="143"):
+        train_imagenet.main()
