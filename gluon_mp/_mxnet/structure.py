@@ -25,10 +25,17 @@ def value_of(param: gluon.Parameter) -> nd.NDArray | None:
     return param._data[0]
 
 
+def stored_as(dense: nd.NDArray, stype: str) -> nd.NDArray:
+    """A row-sparse result keeps its zero rows: optimizers index weights and states as if dense."""
+    if stype == "row_sparse":
+        rows = nd.arange(dense.shape[0], ctx=dense.context, dtype="int64")
+        return nd.sparse.row_sparse_array((dense, rows), dense.shape, dense.context, dense.dtype)
+    return dense if stype == "default" else dense.tostype(stype)
+
+
 def assign(param: gluon.Parameter, value: nd.NDArray) -> None:
     """Sets a parameter on all its devices, whether or not it has been initialised."""
-    if param._stype != "default":
-        value = value.tostype(param._stype)
+    value = stored_as(value, param._stype)
     if mx.util.is_np_array():
         value = value.as_np_ndarray()
     if param._data is not None:

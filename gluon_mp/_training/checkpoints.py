@@ -130,7 +130,7 @@ def _best_values(record: dict[str, Any], tensors: Tensors, names: dict[Any, str]
         fault = f"it lacks {missing[0]}" if missing else f"the model has no {extra[0]}"
         raise ValueError(
             f"{fault} ({len(missing)} missing, {len(extra)} left over); "
-            "build the model as it was built for the file"
+            "build the model as it was built for the file, and give its trainers in the same order"
         )
     best = {name: tensors[name] for name in wanted if name in tensors}
     for trainer in record["trainers"]:

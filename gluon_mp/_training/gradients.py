@@ -1,5 +1,7 @@
 """What has happened to a trainer's gradients since its last step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import mxnet as mx
@@ -53,15 +55,15 @@ class Gradients:
     def accumulates(self) -> bool:
         return any(param.grad_req == "add" for param in self._params)
 
-    def collect(self) -> bool:
-        """Takes note of any `backward` since the last call, and says whether there was one."""
+    def collect(self) -> set[tuple[int, int]]:
+        """Takes note of any `backward` since the last call, and returns what it wrote."""
         written = take_fresh(self._params)
         if written:
             self._reopen(1.0)
             self.fresh |= written
             if self._borrowed:
                 self.scale, self.loss_scale, self._borrowed = None, None, False
-        return bool(written)
+        return written
 
     def hand_back(self) -> None:
         """Leaves the gradients for the stock trainer's step."""
@@ -81,15 +83,22 @@ class Gradients:
         self._reopen(factor / (self.scale or 1.0))
         self.scale, self.loss_scale, self._borrowed = factor, factor, False
 
-    def overhear(self, factor: float) -> None:
-        """Notes gradients that came from a loss which was scaled for other trainers."""
+    @contextmanager
+    def overhearing(self, factor: float) -> Iterator[None]:
+        """Notes gradients that the block makes from a loss which is scaled for other trainers."""
+        earlier = self.collect()
         own = None if self._borrowed else self.scale
-        if self.collect():
-            if own not in (None, factor):
-                raise self._scale_changed(
-                    factor, "Give scale_loss a list of all the trainers that the loss reaches."
-                )
+        yield
+        if not self.collect():
+            # They may be meant for another trainer of the same parameters.
+            mark_fresh(self._params, earlier & self.fresh)
+            self.fresh -= earlier
+        elif own in (None, factor):
             self.scale, self.loss_scale, self._borrowed = factor, factor, own is None
+        else:
+            raise self._scale_changed(
+                factor, "Give scale_loss a list of all the trainers that the loss reaches."
+            )
 
     def _scale_changed(self, factor: float, remedy: str) -> RuntimeError:
         return RuntimeError(

@@ -12,7 +12,7 @@ from mxnet import gluon, nd
 
 from .._dtypes import FLOAT32, HALVES
 from .._mxnet.gradients import parameter_dtype
-from .._mxnet.structure import storage_type
+from .._mxnet.structure import storage_type, stored_as
 from .._warnings import warn_once
 from ..optimizer._state import State
 from . import archive, stock_states
@@ -107,8 +107,7 @@ def _filled(blank: Any, leaves: list[Any], name: str) -> Any:
     filled = []
     for slot, leaf in zip(slots, leaves, strict=True):
         if isinstance(slot, nd.NDArray):
-            leaf = to_device(leaf, slot.dtype, slot.context)
-            leaf = leaf if slot.stype == "default" else leaf.tostype(slot.stype)
+            leaf = stored_as(to_device(leaf, slot.dtype, slot.context), slot.stype)
         filled.append(copy.copy(leaf) if isinstance(leaf, np.ndarray) else leaf)
     return rebuilt(blank, iter(filled))
 

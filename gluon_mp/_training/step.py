@@ -43,7 +43,7 @@ class Stepper:
         self._max_grad_norm: float | None = None
         self._default_scalers: dict[Any, LossScaler] = {}
         self._layers = {_layer_of(param) for param in parts.params}
-        self._members = set(parts.params)
+        self.members = set(parts.params)
         self._last_step = 0
         LIVE.add(self)
 
@@ -241,7 +241,7 @@ class Stepper:
         """A trainer of only the trainable parameters owns the statistics of their layers too."""
         if trainer_of(param) is None:
             return _layer_of(param) in self._layers
-        return param in self._members
+        return param in self.members
 
 
 def _layer_of(param: Parameter) -> str:

@@ -1,7 +1,7 @@
 """Loss scaling, in the words of `mxnet.contrib.amp`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from mxnet import autograd, nd
@@ -49,13 +49,12 @@ def scale_loss(loss: Any, optimizer_or_trainer: Any) -> Iterator[Any]:
     for stepper in steppers:
         stepper.gradients.expect(factor)
     # The loss may reach the parameters of trainers that were not named, and they must unscale too.
-    others = [other for other in LIVE if other not in steppers and _is_in_charge(other)]
-    for other in others:
-        other.gradients.collect()
-    scaled = losses if factor == 1 else _multiplied(losses, factor)
-    yield scaled if several else scaled[0]
-    for other in others:
-        other.gradients.overhear(factor)
+    with ExitStack() as listeners:
+        for other in list(LIVE):
+            if other not in steppers and _stands_apart(other, steppers):
+                listeners.enter_context(other.gradients.overhearing(factor))
+        scaled = losses if factor == 1 else _multiplied(losses, factor)
+        yield scaled if several else scaled[0]
 
 
 def _multiplied(losses: list[nd.NDArray], factor: float) -> list[nd.NDArray]:
@@ -64,9 +63,11 @@ def _multiplied(losses: list[nd.NDArray], factor: float) -> list[nd.NDArray]:
         return [(convert(x, FLOAT32) if dtype_of(x) in HALVES else x) * factor for x in losses]
 
 
-def _is_in_charge(stepper: Stepper) -> bool:
-    """False for a trainer whose parameters have since been given to another."""
-    return all(trainer_of(param) is stepper.parts.trainer for param in stepper.parts.params)
+def _stands_apart(other: Stepper, named: list[Stepper]) -> bool:
+    """Whether a trainer's parameters are neither those of a named trainer nor of a newer one."""
+    if not all(other.members.isdisjoint(stepper.members) for stepper in named):
+        return False
+    return all(trainer_of(param) is other.parts.trainer for param in other.members)
 
 
 def unscale(optimizer_or_trainer: Any) -> None:
