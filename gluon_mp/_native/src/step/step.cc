@@ -11,6 +11,9 @@
 #include "step/pieces.h"
 #include "step/rules.h"
 
+// Left to itself, the compiler calls a long lambda for each vector, at twice the cost.
+#define IN_LOOP __attribute__((always_inline))
+
 namespace gmp::step {
 namespace {
 
@@ -55,8 +58,8 @@ struct View {
   template <class F>
   void update(float rescale, F f) const {
     const View v = *this;
-    for_lanes(size, [v, rescale, f](int64_t i, int64_t n) {
-      const auto slot = [&](int k) { return Slot{v.states[k] + i, n}; };
+    for_lanes(size, [v, rescale, f](int64_t i, int64_t n) IN_LOOP {
+      const auto slot = [&](int k) IN_LOOP { return Slot{v.states[k] + i, n}; };
       const Vec w = f(v.weight(i, n), load(v.gradients + i, n) * rescale, slot);
       if (v.has_master()) store(v.masters + i, w, n);
       store(v.weights + i, w, n);
@@ -75,24 +78,25 @@ void with_view(const Tensor& tensor, void* const* row, const Piece& piece, F&& f
 template <class V>
 void apply(const Rules r, const V& view) {
   const auto each = [&](auto f) { view.update(r.rescale, f); };
-  if (!view.states[0]) return each([r](Vec w, Vec g, auto) { return w + r.descent(w, g); });
+  if (!view.states[0]) return each([r](Vec w, Vec g, auto) IN_LOOP { return w + r.descent(w, g); });
   switch (r.rule) {
     case kSgd:
     case kLars:
-      return each([r](Vec w, Vec g, auto s) { return r.sgd(w, g, s(0)); });
+      return each([r](Vec w, Vec g, auto s) IN_LOOP { return r.sgd(w, g, s(0)); });
     case kNag:
-      return each([r](Vec w, Vec g, auto s) { return r.nag(w, g, s(0)); });
+      return each([r](Vec w, Vec g, auto s) IN_LOOP { return r.nag(w, g, s(0)); });
     case kAdam:
-      return each([r](Vec w, Vec g, auto s) { return r.adam(w, g, s(0), s(1)); });
+      return each([r](Vec w, Vec g, auto s) IN_LOOP { return r.adam(w, g, s(0), s(1)); });
     case kAdamW:
-      return each([r](Vec w, Vec g, auto s) { return r.adamw(w, g, s(0), s(1)); });
+      return each([r](Vec w, Vec g, auto s) IN_LOOP { return r.adamw(w, g, s(0), s(1)); });
     case kRmsProp:
-      return each([r](Vec w, Vec g, auto s) { return r.rmsprop(w, g, s(0)); });
+      return each([r](Vec w, Vec g, auto s) IN_LOOP { return r.rmsprop(w, g, s(0)); });
     case kCenteredRmsProp:
-      return each([r](Vec w, Vec g, auto s) { return r.centered_rmsprop(w, g, s(0), s(1), s(2)); });
+      return each([r](Vec w, Vec g, auto s)
+                      IN_LOOP { return r.centered_rmsprop(w, g, s(0), s(1), s(2)); });
     case kLamb:
       // The first pass has advanced the moments. Deriving the update again saves storing it.
-      return each([r](Vec w, Vec, auto s) {
+      return each([r](Vec w, Vec, auto s) IN_LOOP {
         return w - r.lr * (r.direction(s(0).get(), s(1).get()) + r.wd * w);
       });
   }
@@ -108,13 +112,13 @@ Squares measure(const Rules r, const V view) {
   Vec weights{}, updates{};
   if (r.rule == kLars) {
     if (!r.layerwise) return {};
-    for_lanes(view.size, [&](int64_t i, int64_t n) {
+    for_lanes(view.size, [&](int64_t i, int64_t n) IN_LOOP {
       const Vec w = view.weight(i, n);
       weights += w * w;
     });
     return {sum(weights), sum_of_squares(view.gradients, view.size)};
   }
-  for_lanes(view.size, [&](int64_t i, int64_t n) {
+  for_lanes(view.size, [&](int64_t i, int64_t n) IN_LOOP {
     const Vec w = view.weight(i, n), g = r.clipped(load(view.gradients + i, n) * r.rescale);
     Vec u = r.adapt(g, {view.states[0] + i, n}, {view.states[1] + i, n}) + r.wd * w;
     // Without an epsilon the lanes past the end hold 0 / 0.
