@@ -117,8 +117,10 @@ def _array(raw: bytes) -> np.ndarray:
     magic, storage = numbers("Ii")
     if magic not in _MAGIC or storage not in (_DENSE, _ROW_SPARSE):
         raise ValueError("an array has an unknown layout")
-    stored_shape = read_shape()
-    shape = read_shape() if storage == _ROW_SPARSE else stored_shape
+    if storage == _ROW_SPARSE:
+        # The shape of the stored rows, which MXNet writes before it has waited for them.
+        read_shape()
+    shape = read_shape()
     _, _, code = numbers("iii")
     if storage == _DENSE:
         return values(code, shape)
@@ -126,7 +128,7 @@ def _array(raw: bytes) -> np.ndarray:
         raise ValueError(f"a sparse array has the shape {shape}")
     (index_code,) = numbers("i")
     index_shape = read_shape()
-    rows = values(code, stored_shape)
+    rows = values(code, (*index_shape, *shape[1:]))
     dense = np.zeros(shape, rows.dtype)
     dense[values(index_code, index_shape)] = rows
     return dense
