@@ -1,6 +1,7 @@
 """Float32 master weights for any optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -35,6 +36,8 @@ class MultiPrecisionMixin:
 
     Name it as a base beside the optimizer's own, and write `create_state` and `update` for float32.
     """
+
+    _gradient_factor = 1.0
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -142,6 +145,8 @@ def _update_portably(
         grad = classic(grad)
         if not (shares_gradient and dtype_of(grad) == dtype_of(wide)):
             grad = copy_as(grad, dtype_of(wide))
+        if optimizer._gradient_factor != 1:
+            grad *= optimizer._gradient_factor
         return index, wide, grad, state.inner
 
     for start in range(0, len(updates), size or 1):
@@ -152,6 +157,23 @@ def _update_portably(
         for (_, weight, _, _), (_, wide, _, _) in zip(part, calls, strict=True):
             if dtype_of(weight) in HALVES:
                 round_into(classic(weight), wide)
+
+
+@contextmanager
+def scaling_gradients(optimizer: Any, factor: float) -> Iterator[None]:
+    """A scope in which `optimizer` acts as if each gradient had been multiplied by `factor`.
+
+    `rescale_grad` does that for free, but LBSGD reads and sums gradients before it applies it, and
+    a user's optimizer may do anything.
+    """
+    is_free = type(optimizer) in BUILT_IN and not isinstance(optimizer, mx.optimizer.LBSGD)
+    name = "rescale_grad" if is_free else "_gradient_factor"
+    before = getattr(optimizer, name)
+    setattr(optimizer, name, before * factor)
+    try:
+        yield
+    finally:
+        setattr(optimizer, name, before)
 
 
 def ask_for_lists(optimizer: Any) -> None:

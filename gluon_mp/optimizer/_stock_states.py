@@ -9,7 +9,7 @@ from mxnet import nd
 from .._mxnet.arrays import dtype_of
 from ._state import State, widened
 
-_MASTER_LAST = (mx.optimizer.SGD, mx.optimizer.LARS, mx.optimizer.NAG, mx.optimizer.LBSGD)
+_MASTER_LAST = (mx.optimizer.SGD, mx.optimizer.LARS, mx.optimizer.NAG)
 
 # The caller goes on holding the stock state, so the State that shares its arrays is kept here.
 _adopted: WeakKeyDictionary[Any, dict[Any, tuple[Any, State]]] = WeakKeyDictionary()

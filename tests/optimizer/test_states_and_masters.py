@@ -12,7 +12,7 @@ from mxnet import gluon, nd
 import gluon_mp
 from gluon_mp import _warnings, amp
 from gluon_mp import optimizer as ours
-from gluon_mp.optimizer._mixin import with_masters
+from gluon_mp.optimizer._mixin import scaling_gradients, with_masters
 
 NAMES = [name for name in ours.__all__ if name not in ("create", "MultiPrecisionMixin")]
 
@@ -96,9 +96,9 @@ def test_set_data_under_a_stock_trainer(lowering):
 
 @pytest.mark.parametrize("saver", [ours.create, mx.optimizer.create])
 @pytest.mark.parametrize("saved, loaded", [("float32", "float16"), ("float16", "float32")])
-@pytest.mark.parametrize("name, options", [("adam", {}), ("sgd", {"momentum": 0.9})])
-def test_states_load_beside_another_dtype(name, options, saved, loaded, saver, lowering):
-    options = options | {"learning_rate": 0.125}
+@pytest.mark.parametrize("name", ["adam", "sgd", "nag", "lbsgd"])
+def test_states_load_beside_another_dtype(name, saved, loaded, saver, lowering):
+    options = {"learning_rate": 0.125} | ({} if name == "adam" else {"momentum": 0.5})
     first, weight = (
         mx.optimizer.get_updater(saver(name, multi_precision=True, **options)),
         ones(saved),
@@ -185,6 +185,24 @@ def test_a_users_optimizer_gains_masters(make, dtype):
         updater(0, grad, weight)
     np.testing.assert_allclose(values(updater.states[0].master), 0.999, rtol=1e-6)
     np.testing.assert_array_equal(values(grad), 1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [ours.SGD, ours.AdaDelta, Plain, lambda: ours.LBSGD(batch_scale=2, warmup_strategy="lars")],
+)
+def test_a_changing_loss_scale_leaves_no_trace(make):
+    results = []
+    for scales in (1, 1), (8, 1024):
+        weight, optimizer = ones(), with_masters(make())
+        updater = mx.optimizer.get_updater(optimizer)
+        for scale in scales:
+            with scaling_gradients(optimizer, 1 / scale):
+                updater(0, ones("float16") * scale, weight)
+        assert optimizer.rescale_grad == 1
+        results.append(values(weight))
+    assert (results[0] < 1).all()
+    np.testing.assert_array_equal(*results)
 
 
 def test_the_owner_still_controls_an_adopted_optimizer():
