@@ -27,6 +27,7 @@ from .loader import Collate, Load, Loader, stack
 from .threads import CORES
 
 _PLOT_INTERVAL_SECONDS = 60
+_ECHO_SECONDS = 0.5
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Run:
         self._speed = speed
         self._progress = _Progress()
         self._saved: tuple[Any, ...] = ()
-        self._signal = 0
+        self._signal, self._signalled = 0, 0.0
         self._plotted = time.monotonic()
         self._undo = ExitStack()
         self._log = logging.Logger("run")
@@ -117,7 +118,18 @@ class Run:
                 )
         self.args.classes = names
 
-    def progress_bar(self, items: Iterable[Any], title: str, **kwargs: Any) -> Any:
+    def progress_bar(self, items: Iterable[Any], title: str, **kwargs: Any) -> Iterator[Any]:
+        """For validation, whose end a run that is told to stop may not live to see."""
+        saved = False
+        for item in self._bar(items, title, **kwargs):
+            yield item
+            if self.cluster.size == 1:
+                self._stop_if_signalled()
+            elif self._signal and not saved:  # shares differ in length, so the vote must wait
+                self._checkpoint()
+                saved = True
+
+    def _bar(self, items: Iterable[Any], title: str, **kwargs: Any) -> Any:
         return tqdm(items, title, leave=False, disable=None if self.is_chief else True, **kwargs)
 
     def prepare(self, net: mx.gluon.Block) -> mx.gluon.Block:
@@ -200,13 +212,15 @@ class Run:
         self._saved = (net, trainer)
         if self.position:
             self.log(f"Continuing after {self.position:.2f} of {count} epochs")
+        handlers = self._undo.enter_context(ExitStack())
         for number in (signal.SIGINT, signal.SIGTERM):
-            self._undo.callback(signal.signal, number, signal.signal(number, self._on_signal))
+            handlers.callback(signal.signal, number, signal.signal(number, self._on_signal))
         for epoch in range(self._progress.epoch, count):
             yield epoch
             self._checkpoint()
             if epoch + 1 < count:
                 self._stop_if_signalled()
+        handlers.close()
         self._plot()
 
     def batches(self, loader: Loader) -> Iterator[Any]:
@@ -217,7 +231,7 @@ class Run:
         progress.batches = len(loader)
         rest = loader.epoch(progress.epoch, progress.batch)
         title = f"Epoch {progress.epoch}"
-        with self.progress_bar(rest, title, total=len(loader), initial=progress.batch) as bar:
+        with self._bar(rest, title, total=len(loader), initial=progress.batch) as bar:
             clock = time.perf_counter()
             for batch in bar:
                 # Dropout and other noise then repeat exactly in a resumed run.
@@ -307,9 +321,11 @@ class Run:
         self.log(f"Stopped and saved. Continue with --resume {self.args.save_dir}")
 
     def _on_signal(self, number: int, frame: object) -> None:
-        if self._signal == number == signal.SIGINT:
+        if not self._signal:
+            self._signal, self._signalled = number, time.monotonic()
+        # Launchers forward a Ctrl-C that the terminal also delivers, so an echo does not count.
+        elif number == signal.SIGINT and time.monotonic() - self._signalled > _ECHO_SECONDS:
             raise KeyboardInterrupt
-        self._signal = number
 
     def _stop_if_signalled(self) -> None:
         # The ranks vote, because one that stopped alone would leave the others waiting.

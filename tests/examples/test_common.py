@@ -44,6 +44,8 @@ def fit(*flags, on_step=lambda step: None):
                 trainer.step(4)
                 run.record(4, train_loss=loss.mean().asscalar())
                 on_step(round(run.position * 4))
+            for _ in run.progress_bar(range(2), "Validation"):
+                on_step("validation")
             run.end_epoch()
         run.save("net.params", net.save_parameters)
         return gluon_mp.asnumpy(net[1].weight.data())
@@ -118,8 +120,24 @@ def test_a_signal_saves_and_one_flag_continues_bit_for_bit(tmp_path, number, fla
     assert signal.getsignal(number) is handler
     steps = []
     np.testing.assert_array_equal(fit("--resume", cut, on_step=steps.append), expected)
-    assert steps == list(range(6, 16))
+    assert [step for step in steps if step != "validation"] == list(range(6, 16))
     assert losses(cut) == losses(whole)
+
+
+def test_a_signal_during_validation_keeps_the_epoch_without_waiting(tmp_path):
+    steps = []
+
+    def interrupt(step):
+        steps.append(step)
+        if step == "validation":
+            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(SystemExit, match="130"):
+        fit("--save-dir", tmp_path, "--epochs", 1, on_step=interrupt)
+    fit("--resume", tmp_path, on_step=steps.append)
+    assert steps == [0, 1, 2, 3, "validation", "validation", "validation"]
+    assert len(losses(tmp_path)) == 1
 
 
 def test_a_resumed_run_can_change_its_length_and_precision(tmp_path):
