@@ -6,7 +6,7 @@
 # PYTHON has MXNet and pytest. Horovod goes into FOLDER, so PYTHON's environment stays without it.
 set -eu
 python=$1
-folder=${2:-build/horovod}
+folder=${2:-.venv-horovod}
 
 if [ ! -d "$folder/horovod" ]; then
     # Horovod compiles against the installed MXNet, so its build cannot be isolated.

@@ -55,6 +55,10 @@ def parameter_dtypes(params: Iterable[Parameter]) -> set[str]:
     return {_dtype_name(dtype) for dtype in {param._dtype for param in params}}
 
 
+def trainable(params: Sequence[Parameter]) -> list[int]:
+    return [index for index, param in enumerate(params) if param._grad_req != "null"]
+
+
 def take_fresh(params: Sequence[Parameter]) -> set[tuple[int, int]]:
     """The (parameter, device) positions that `backward` has written since the last call."""
     written = set()

@@ -1,7 +1,6 @@
 """What has happened to a trainer's gradients since its last step."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import NamedTuple
 
 import mxnet as mx
@@ -11,7 +10,14 @@ from mxnet import autograd, nd
 from .._arrays import convert
 from .._dtypes import FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of, invoke
-from .._mxnet.gradients import grads_of, mark_fresh, parameter_dtype, show_grads, take_fresh
+from .._mxnet.gradients import (
+    grads_of,
+    mark_fresh,
+    parameter_dtype,
+    show_grads,
+    take_fresh,
+    trainable,
+)
 from .._mxnet.half_parameters import copy_as
 from .._mxnet.trainer import Parts
 from . import survey
@@ -50,7 +56,7 @@ class Gradients:
         self.voters: nd.NDArray | None = None
 
     def trainable(self) -> list[int]:
-        return [index for index, param in enumerate(self._params) if param.grad_req != "null"]
+        return trainable(self._params)
 
     def accumulates(self) -> bool:
         return any(param.grad_req == "add" for param in self._params)
@@ -83,22 +89,24 @@ class Gradients:
         self._reopen(factor / (self.scale or 1.0))
         self.scale, self.loss_scale, self._borrowed = factor, factor, False
 
-    @contextmanager
-    def overhearing(self, factor: float) -> Iterator[None]:
-        """Notes gradients that the block makes from a loss which is scaled for other trainers."""
+    def overhear(self, factor: float) -> Callable[[], None]:
+        """Until its result is called, new gradients come from a loss scaled for other trainers."""
         earlier = self.collect()
         own = None if self._borrowed else self.scale
-        yield
-        if not self.collect():
-            # They may be meant for another trainer of the same parameters.
-            mark_fresh(self._params, earlier & self.fresh)
-            self.fresh -= earlier
-        elif own in (None, factor):
-            self.scale, self.loss_scale, self._borrowed = factor, factor, own is None
-        else:
-            raise self._scale_changed(
-                factor, "Give scale_loss a list of all the trainers that the loss reaches."
-            )
+
+        def finish() -> None:
+            if not self.collect():
+                # They may be meant for another trainer of the same parameters.
+                mark_fresh(self._params, earlier & self.fresh)
+                self.fresh -= earlier
+            elif own in (None, factor):
+                self.scale, self.loss_scale, self._borrowed = factor, factor, own is None
+            else:
+                raise self._scale_changed(
+                    factor, "Give scale_loss a list of all the trainers that the loss reaches."
+                )
+
+        return finish
 
     def _scale_changed(self, factor: float, remedy: str) -> RuntimeError:
         return RuntimeError(

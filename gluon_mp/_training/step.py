@@ -118,7 +118,9 @@ class Stepper:
         factors = [rescale / (gradients.scale or 1.0)] * len(work)
         if checks or (gradients.voters is not None and self._has_stale()):
             sums, overflows, work = self._inspect(work)
-            if checks and not all(np.isfinite(found).all() for found in (*sums, overflows)):
+            if checks and not all(
+                math.isfinite(sum(found.tolist())) for found in (*sums, overflows)
+            ):
                 self._skip(work, overflows)
                 return False
             if self._max_grad_norm is not None:
@@ -224,18 +226,16 @@ class Stepper:
         self.settle(skipped)
 
     def settle(self, skipped: bool) -> None:
-        others = {other: other.gradients.accumulates() for other in LIVE if other is not self}
-
-        def owner_of(param: Parameter) -> Owner:
-            if self._owns(param):
-                return Owner.SELF
-            for other, accumulates in others.items():
-                if other._owns(param):
-                    return Owner.OTHER_ACCUMULATING if accumulates else Owner.OTHER
-            return Owner.NOBODY if trainer_of(param) is None else Owner.OTHER
-
-        statistics.settle(skipped, self._last_step, owner_of)
+        statistics.settle(skipped, self._last_step, self._owner_of)
         self._last_step = statistics.now()
+
+    def _owner_of(self, param: Parameter) -> Owner:
+        if self._owns(param):
+            return Owner.SELF
+        owners = [other.gradients for other in LIVE if other._owns(param)]
+        if any(gradients.accumulates() for gradients in owners):
+            return Owner.OTHER_ACCUMULATING
+        return Owner.OTHER if owners or trainer_of(param) is not None else Owner.NOBODY
 
     def _owns(self, param: Parameter) -> bool:
         """A trainer of only the trainable parameters owns the statistics of their layers too."""

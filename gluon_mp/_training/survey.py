@@ -7,7 +7,7 @@ import numpy as np
 from mxnet import nd
 
 from .._arrays import convert
-from .._dtypes import BFLOAT16, FLOAT32, FLOATS, HALVES
+from .._dtypes import BFLOAT16, FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of, invoke
 from .._mxnet.half_parameters import copy_as
 from .._native.step import sum_of_squares
@@ -57,11 +57,11 @@ def fetch(vectors: list[nd.NDArray]) -> list[np.ndarray]:
 def _native_squares(grads: list[nd.NDArray], ctx: mx.Context) -> nd.NDArray | None:
     if ctx.device_type == "gpu":
         return None
-    fits = all(
-        not isinstance(grad, nd.sparse.BaseSparseNDArray) and dtype_of(grad) in FLOATS
-        for grad in grads
-    )
-    return sum_of_squares(grads) if fits else None
+    try:
+        return sum_of_squares(grads)
+    except ValueError:
+        # A sparse or float64 array. The core finds that out much faster than Python could.
+        return None
 
 
 def _portable_squares(grads: list[nd.NDArray]) -> nd.NDArray:

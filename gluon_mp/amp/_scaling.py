@@ -1,14 +1,14 @@
 """Loss scaling, in the words of `mxnet.contrib.amp`."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from mxnet import autograd, nd
 
 from .._arrays import convert
 from .._dtypes import FLOAT32, HALVES
-from .._mxnet.arrays import dtype_of
+from .._mxnet.arrays import dtype_of, invoke
 from .._mxnet.gradients import trainer_of
 from .._training.scalers import LossScaler, NoLossScaler
 from .._training.step import LIVE, Stepper
@@ -49,22 +49,30 @@ def scale_loss(loss: Any, optimizer_or_trainer: Any) -> Iterator[Any]:
     for stepper in steppers:
         stepper.gradients.expect(factor)
     # The loss may reach the parameters of trainers that were not named, and they must unscale too.
-    with ExitStack() as listeners:
-        for other in list(LIVE):
-            if other not in steppers and _stands_apart(other, steppers):
-                listeners.enter_context(other.gradients.overhearing(factor))
-        scaled = losses if factor == 1 else _multiplied(losses, factor)
+    others = [other for other in LIVE if _must_listen(other, steppers, factor)]
+    listeners = [other.gradients.overhear(factor) for other in others]
+    scaled = losses if factor == 1 else _multiplied(losses, factor)
+    try:
         yield scaled if several else scaled[0]
+    finally:
+        for finish in listeners:
+            finish()
 
 
 def _multiplied(losses: list[nd.NDArray], factor: float) -> list[nd.NDArray]:
     # Recording here lets the call stand after the `record` block as well as inside it.
-    with autograd.record(train_mode=autograd.is_training()):
-        return [(convert(x, FLOAT32) if dtype_of(x) in HALVES else x) * factor for x in losses]
+    recording = autograd.set_recording(True)
+    try:
+        wide = [convert(x, FLOAT32) if dtype_of(x) in HALVES else x for x in losses]
+        return [invoke("_mul_scalar", [x], scalar=factor) for x in wide]
+    finally:
+        autograd.set_recording(recording)
 
 
-def _stands_apart(other: Stepper, named: list[Stepper]) -> bool:
-    """Whether a trainer's parameters are neither those of a named trainer nor of a newer one."""
+def _must_listen(other: Stepper, named: list[Stepper], factor: float) -> bool:
+    if other in named or (factor == 1 and other.gradients.scale is None):
+        return False
+    # Gradients of shared parameters are meant for a named trainer, or else for the newest one.
     if not all(other.members.isdisjoint(stepper.members) for stepper in named):
         return False
     return all(trainer_of(param) is other.parts.trainer for param in other.members)
