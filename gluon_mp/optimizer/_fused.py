@@ -83,20 +83,19 @@ def _push(optimizer: Any, kernel: Kernel, step: FusedStep, indices: Sequence[Any
     settings = Settings(
         rule, optimizer.rescale_grad, limit(optimizer.clip_gradient), **kernel.settings
     )
-    mean_factors = variance_factors = layerwise = [1.0] * len(indices)
+    gains = layerwise = [1.0] * len(indices)
+    floors = [settings.epsilon] * len(indices)
     if rule in (Rule.ADAM, Rule.ADAMW) or (rule == Rule.LAMB and optimizer.bias_correction):
-        mean_factors = [1 / (1 - optimizer.beta1**t) for t in counts]
-        variances = [1 - optimizer.beta2**t for t in counts]
-        if rule == Rule.ADAM:
-            # MXNet's Adam adds epsilon before it corrects the variance, and the others after.
-            mean_factors = [m * math.sqrt(v) for m, v in zip(mean_factors, variances, strict=True)]
-        else:
-            variance_factors = [1 / v for v in variances]
+        roots = {t: math.sqrt(1 - optimizer.beta2**t) for t in set(counts)}
+        gains = [roots[t] / (1 - optimizer.beta1**t) for t in counts]
+        # MXNet's Adam adds epsilon before it corrects the variance, and the others after.
+        if rule != Rule.ADAM:
+            floors = [optimizer.epsilon * roots[t] for t in counts]
     elif rule == Rule.LARS:
         layerwise = [_is_layerwise(optimizer, index) for index in indices]
         if optimizer.momentum_correction and optimizer.last_lr != 0:
             settings.momentum *= optimizer.cur_lr / optimizer.last_lr
-    step.push(settings, [lrs, wds, mean_factors, variance_factors, layerwise])
+    step.push(settings, [lrs, wds, gains, floors, layerwise])
 
 
 def update_fused(optimizer: Any, updates: list[Update], needs_master: bool) -> list[Update]:

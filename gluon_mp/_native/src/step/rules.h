@@ -20,8 +20,8 @@ struct Settings {
 // What each tensor has of its own.
 struct Rates {
   float lr, wd;
-  // The factors that undo the bias of Adam's two moments.
-  float mean_factor, variance_factor;
+  // Adam's direction is gain * mean / (sqrt(variance) + floor), with bias corrections folded in.
+  float gain, floor;
   // Whether LARS scales this tensor's rate: 0 or 1.
   float layerwise;
 };
@@ -37,11 +37,21 @@ struct Slot {
   GMP_INLINE Vec set(Vec v) const { return store(data, v, lanes), v; }
 };
 
+// Keeps a product out of a fused multiply-add. Where two products cancel, MXNet gets zero, while
+// fusing would leave a rounding error that Adam and RMSProp magnify into a step.
+GMP_INLINE Vec unfused(Vec product) {
+#ifdef __FMA__
+  asm("" : "+x"(product));
+#endif
+  return product;
+}
+
 // Each rule takes the weight and the rescaled gradient, and returns the new weight.
 struct Rules : Settings, Rates {
   GMP_INLINE Vec clipped(Vec g) const {
     return clamp(g, splat(-clip_gradient), splat(clip_gradient));
   }
+  GMP_INLINE Vec decayed(Vec w, Vec g) const { return clipped(unfused(g) + unfused(wd * w)); }
   GMP_INLINE Vec bounded(Vec w) const {
     return clamp(w, splat(-clip_weights), splat(clip_weights));
   }
@@ -50,7 +60,7 @@ struct Rules : Settings, Rates {
   }
   GMP_INLINE Vec descent(Vec w, Vec g) const { return -lr * (clipped(g) + wd * w); }
   GMP_INLINE Vec direction(Vec mean, Vec variance) const {
-    return mean * mean_factor / (sqrt(variance * variance_factor) + epsilon);
+    return gain * mean / (sqrt(variance) + floor);
   }
   GMP_INLINE Vec adapt(Vec g, Slot mean, Slot variance) const {
     return direction(average(mean, beta1, g), average(variance, beta2, g * g));
@@ -67,19 +77,19 @@ struct Rules : Settings, Rates {
     return w;
   }
   GMP_INLINE Vec adam(Vec w, Vec g, Slot mean, Slot variance) const {
-    return w - lr * adapt(clipped(g + wd * w), mean, variance);
+    return w - lr * adapt(decayed(w, g), mean, variance);
   }
   GMP_INLINE Vec adamw(Vec w, Vec g, Slot mean, Slot variance) const {
     return w - lr * (adapt(clipped(g), mean, variance) + wd * w);
   }
   GMP_INLINE Vec rmsprop(Vec w, Vec g, Slot square) const {
-    g = clipped(g + wd * w);
+    g = decayed(w, g);
     return bounded(w - lr * g / sqrt(average(square, beta2, g * g) + epsilon));
   }
   GMP_INLINE Vec centered_rmsprop(Vec w, Vec g, Slot square, Slot mean, Slot velocity) const {
-    g = clipped(g + wd * w);
+    g = decayed(w, g);
     const Vec centre = average(mean, beta2, g);
-    const Vec spread = sqrt(average(square, beta2, g * g) - centre * centre + epsilon);
+    const Vec spread = sqrt(average(square, beta2, g * g) - unfused(centre * centre) + epsilon);
     return bounded(w + velocity.set(momentum * velocity.get() - lr * g / spread));
   }
 

@@ -1,9 +1,4 @@
 // The fused optimizer step: unscale, clip, update the master and round it into the weight.
-
-// Where a gradient and its weight decay cancel, MXNet gets zero. A fused multiply-add would leave
-// a rounding error there, which Adam magnifies into a step.
-#pragma GCC optimize("fp-contract=off")
-
 #include <type_traits>
 #include <unordered_set>
 
