@@ -80,14 +80,15 @@ def _cast(original: Original, param: Parameter, dtype: Any) -> None:
             "bfloat16 array. Make them dense to have them cast."
         )
         name = FLOAT32
-    if param._data is not None:
+    if param._data is not None and dtype_of(param._data[0]) != name:
         param._data = [_converted(x, name) for x in param._data]
         if param._grad is not None:
             param._grad = [_converted(x, name) for x in param._grad]
             autograd.mark_variables(param._data, param._grad, param.grad_req)
+    if _half_name(param.dtype) != _half_name(name):
+        # MXNet keeps the symbol, and with it the old dtype, of a parameter that has been traced.
+        param._var = None
     param._dtype = _dtypes.for_mxnet(name)
-    # MXNet keeps the symbol, and with it the old dtype, of a parameter that has been traced.
-    param._var = None
 
 
 def _finish_deferred_init(original: Original, param: Parameter) -> None:
