@@ -254,6 +254,13 @@ class Base(gluon.Trainer):
         else:
             self._parts.share_weights()
 
+    def _update(self, ignore_stale_grad: bool = False) -> None:
+        if self._update_on_kvstore:
+            super()._update(ignore_stale_grad)
+        else:
+            # A subclass with a copy of the stock `step` arrives here, and must be checked too.
+            self.update(self._scale / self._optimizer.rescale_grad, ignore_stale_grad)
+
     def _allreduce_grads(self) -> None:
         if self._update_on_kvstore:
             super()._allreduce_grads()

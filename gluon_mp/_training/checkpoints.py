@@ -8,7 +8,7 @@ import mxnet as mx
 import numpy as np
 from mxnet import gluon
 
-from .._dtypes import FLOAT32, HALVES
+from .._dtypes import FLOAT16, FLOAT32, HALVES
 from .._mxnet.gradients import parameter_dtype
 from .._mxnet.structure import assign, named_parameters, value_of
 from . import archive, records, states, statistics
@@ -75,6 +75,7 @@ def load_checkpoint(path: File, model: Any, trainer: Any = None) -> dict[str, An
         for param, name in names.items():
             if name in best:
                 states.check_shape(param, best[name].shape)
+                _check_range(param, best[name])
                 values[param] = records.to_device(best[name], parameter_dtype(param), mx.cpu())
         commits = [
             states.prepare(stepper, _saved(stepper, entry, tensors, names, best))
@@ -90,6 +91,17 @@ def load_checkpoint(path: File, model: Any, trainer: Any = None) -> dict[str, An
         assign(param, value)
         statistics.forget(param)
     return extras
+
+
+def _check_range(param: gluon.Parameter, values: np.ndarray) -> None:
+    if parameter_dtype(param) == FLOAT16:
+        with np.errstate(over="ignore"):
+            lost = np.isinf(values.astype(FLOAT16)) & np.isfinite(values)
+        if lost.any():
+            raise ValueError(
+                f"its {param.name} holds {float(values[lost][0]):g}, which is too large for "
+                "float16; load it into float32 or bfloat16 parameters"
+            )
 
 
 def _steppers(trainer: Any, caller: str) -> list[Stepper]:

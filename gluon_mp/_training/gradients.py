@@ -38,6 +38,8 @@ class Gradients:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._params = parts.params
+        #: A place for each parameter in a row of votes, whose last row needs three.
+        self._width = max(3, len(self._params))
         self._stand_ins: dict[int, list[_StandIn]] = {}
         self.clear()
 
@@ -149,10 +151,10 @@ class Gradients:
             return
         sums = survey.squares([grads_of(self._params[index])[device] for index in indices], ctx)
         flags = (sums.as_in_context(mx.cpu()) * 0).astype(FLOAT32)
-        found = nd.scatter_nd(flags, nd.array([indices], mx.cpu()), shape=(len(self._params),))
+        found = nd.scatter_nd(flags, nd.array([indices], mx.cpu()), shape=(self._width,))
         self.overflows = found if self.overflows is None else self.overflows + found
 
-    def reduce(self) -> None:
+    def reduce(self, known_scales: Callable[[], list[float]]) -> None:
         """Sums the new gradients over devices and ranks, in float32."""
         parts = self._parts
         if self.reduced or not parts.reduces:
@@ -168,16 +170,28 @@ class Gradients:
         votes = parts.reduce(self._votes(written) if parts.is_distributed else None)
         if votes is not None:
             self.overflows, self.voters = votes[0], votes[1]
+            if not written:
+                self._learn_scales(votes[2].asnumpy(), [1.0, *known_scales()])
         self.reduced = True
 
     def _votes(self, written: set[int]) -> nd.NDArray:
         """What the ranks cannot tell from the summed gradients, and must agree on."""
-        rows = np.zeros((2, len(self._params)), np.float32)
-        rows[1, list(written)] = 1
+        rows = np.zeros((3, self._width), np.float32)
+        if written:
+            rows[1, list(written)] = 1
+            # Logarithms, since a user may have told Horovod to send float16.
+            rows[2, :3] = np.log2([2, self.scale or 1, self.loss_scale or 1])
         votes = nd.array(rows, mx.cpu())
         if self.overflows is not None:
             votes[0] = self.overflows.as_in_context(mx.cpu())
         return votes
+
+    def _learn_scales(self, votes: np.ndarray, known: list[float]) -> None:
+        """A rank without data has scaled no loss, but receives the others' scaled gradients."""
+        if votes[0]:
+            distances = np.abs(np.log2(known) - votes[1:3, None] / votes[0])
+            scales = (known[at] for at in distances.argmin(axis=1))
+            self.scale, self.loss_scale = (None if scale == 1 else scale for scale in scales)
 
     def _multiply(self, factor: float) -> None:
         self._widen()

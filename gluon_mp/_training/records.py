@@ -16,7 +16,14 @@ from .step import Stepper
 from .tracking import numbers_of
 
 # These describe the process that runs the optimizer, not the run.
-NOT_SAVED = {"rescale_grad", "multi_precision", "aggregate_num", "allow_np_array", "lr_scheduler"}
+NOT_SAVED = {
+    "rescale_grad",
+    "multi_precision",
+    "aggregate_num",
+    "allow_np_array",
+    "lr_scheduler",
+    "_gradient_factor",
+}
 
 
 @dataclass

@@ -15,6 +15,7 @@ from .._mxnet.gradients import parameter_dtype
 from .._mxnet.structure import storage_type, stored_as
 from .._warnings import warn_once
 from ..optimizer._state import State
+from ..optimizer._stock_states import _MASTER_LAST
 from . import archive, stock_states
 from .archive import File, Tensors
 from .records import (
@@ -31,9 +32,6 @@ from .records import (
 from .scalers import count, resume_scaler
 from .step import Stepper
 from .tracking import numbers_of
-
-# Stock puts the master last in these optimizers' states, and first in all others'.
-_MASTER_LAST = (mx.optimizer.SGD, mx.optimizer.LARS, mx.optimizer.NAG)
 
 
 def _natural(name: str) -> list[Any]:
@@ -89,10 +87,10 @@ def _trial_optimizer(stepper: Stepper, saved: Saved) -> Any:
     return trial
 
 
-def _blank_state(optimizer: Any, index: int, param: Any, shape: Any, ctx: mx.Context) -> Any:
+def _blank_state(optimizer: Any, index: int, param: Any, weight: nd.NDArray) -> Any:
     dtype = parameter_dtype(param)
-    dtype = FLOAT32 if dtype in HALVES else dtype
-    weight = nd.zeros(shape, ctx, dtype, stype=storage_type(param))
+    weight = weight.astype(FLOAT32 if dtype in HALVES else dtype, copy=False)
+    weight = stored_as(weight, storage_type(param))
     return optimizer.create_state_multi_precision(index, weight).inner
 
 
@@ -122,16 +120,19 @@ def prepare(stepper: Stepper, saved: Saved) -> Callable[[], None]:
     states: list[dict[int, Any]] = [{} for _ in parts.contexts]
     for index, shape in saved.shapes.items():
         param, master = parts.params[index], saved.masters.get(index)
-        check_shape(param, shape if master is None else master.shape)
+        if master is not None:
+            check_shape(param, master.shape)
         check_shape(param, shape)
-        keeps_master = trial.multi_precision and parameter_dtype(param) in HALVES
+        is_half = parameter_dtype(param) in HALVES
+        keeps_master = is_half and trial.multi_precision and master is not None
         for device, ctx in enumerate(parts.contexts):
-            inner = _blank_state(trial, index, param, shape, ctx)
+            wide = nd.zeros(shape, ctx) if master is None else to_device(master, FLOAT32, ctx)
+            inner = _blank_state(trial, index, param, wide)
             if index in saved.leaves:
                 inner = _filled(inner, saved.leaves[index], param.name)
             # The optimizer makes a missing master from the weight, at the next update.
-            wide = to_device(master, FLOAT32, ctx) if keeps_master and master is not None else None
-            states[device][index] = State(wide, inner)
+            kept = stored_as(wide, storage_type(param)) if keeps_master else None
+            states[device][index] = State(kept, inner)
     totals = {}
     for index, (n, total) in saved.totals.items():
         if isinstance(total, np.ndarray):
@@ -235,7 +236,7 @@ def _from_stock(
             master, inner = state
         else:
             master, inner = None, state
-            blank = _blank_state(trial, index, params[index], (1, 1), mx.cpu())
+            blank = _blank_state(trial, index, params[index], nd.zeros((1, 1), mx.cpu()))
             is_pair = isinstance(state, tuple) and len(state) == 2
             if is_pair and len(leaves_of(state)) == len(leaves_of(blank)) + 1:
                 master, inner = state[::-1] if isinstance(trial, _MASTER_LAST) else state

@@ -12,6 +12,7 @@ from .._mxnet.gradients import grads_of, parameter_dtypes, trainer_of, weights_o
 from .._mxnet.trainer import Parts
 from .._policy.levels import active_policy
 from .._warnings import warn_once
+from ..optimizer._mixin import scaling_gradients
 from . import statistics, survey
 from .gradients import Gradients
 from .scalers import LossScaler, make_scaler, number
@@ -45,6 +46,8 @@ class Stepper:
         self._layers = {_layer_of(param) for param in parts.params}
         self.members = set(parts.params)
         self._last_step = 0
+        # Forward passes before this trainer are not its to undo.
+        self.settle(skipped=False)
         LIVE.add(self)
 
     def configure(self, loss_scaler: Any, max_grad_norm: float | None) -> None:
@@ -90,12 +93,8 @@ class Stepper:
         if policy is not None and policy.master_weights:
             self.parts.optimizer.multi_precision = True
 
-    def collect(self) -> None:
-        gradients = self.gradients
-        gradients.collect()
-        # A rank with no data this step still receives the others' scaled gradients.
-        if not (gradients.fresh or gradients.unscaled) and self.parts.is_distributed:
-            gradients.scale = self.scaler.loss_scale
+    def reduce(self) -> None:
+        self.gradients.reduce(lambda: [stepper.scaler.loss_scale for stepper in LIVE])
 
     def refuse_stale(self) -> None:
         parts, gradients = self.parts, self.gradients
@@ -108,14 +107,13 @@ class Stepper:
                         "leave it out, call step with ignore_stale_grad=True."
                     )
 
-    def update(self, batch_size: float, checks: bool) -> bool:
+    def update(self, rescale: float, checks: bool) -> bool:
         """Applies the collected gradients, unless one is not finite. Says whether it did."""
         parts, gradients = self.parts, self.gradients
         gradients.take_edits()
-        rescale = parts.rescale / batch_size
         parts.optimizer.rescale_grad = rescale
         work = self._work()
-        factors = [rescale / (gradients.scale or 1.0)] * len(work)
+        factors = [1 / (gradients.scale or 1.0)] * len(work)
         if checks or (gradients.voters is not None and self._has_stale()):
             sums, overflows, work = self._inspect(work)
             if checks and not all(
@@ -125,10 +123,7 @@ class Stepper:
                 return False
             if self._max_grad_norm is not None:
                 factors = [self._clip(*pair) for pair in zip(factors, sums, strict=True)]
-        try:
-            self._apply(work, factors)
-        finally:
-            parts.optimizer.rescale_grad = rescale
+        self._apply(work, factors)
         updated = any(indices for _, indices, _ in work)
         if checks and updated:
             self._tell_scaler(finite=True)
@@ -171,7 +166,7 @@ class Stepper:
         return found[: len(vectors)], overflows, work
 
     def _clip(self, factor: float, sums: np.ndarray) -> float:
-        norm = abs(factor) * math.sqrt(sums.sum())
+        norm = abs(factor * self.parts.optimizer.rescale_grad) * math.sqrt(sums.sum())
         limit = self._max_grad_norm or math.inf
         return factor if norm <= limit else factor * limit / norm
 
@@ -185,9 +180,9 @@ class Stepper:
             if indices:
                 for owner, numbers in before:
                     vars(owner).update(numbers)
-                optimizer.rescale_grad = factor
                 weights = [weights_of(parts.params[index])[device] for index in indices]
-                parts.update(device, indices, weights, grads)
+                with scaling_gradients(optimizer, factor):
+                    parts.update(device, indices, weights, grads)
 
     def _tell_scaler(self, finite: bool) -> bool:
         scaler, used = self.scaler, self.gradients.loss_scale

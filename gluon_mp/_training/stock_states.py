@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .. import _dtypes
+from ..optimizer._state import State
 from .archive import File
 
 _MAGIC = (0xF993FAC9, 0xF993FACA)
@@ -32,6 +33,9 @@ class Foreign:
         self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        pass
+
+    def append(self, value: Any) -> None:
         pass
 
 
@@ -61,6 +65,8 @@ def read(path: File) -> tuple[str | None, dict[str, Any], dict[int, Any]]:
             return None, {}, states
         if "num_update" not in optimizer.state:
             raise ValueError("it holds no optimizer")
+        # An optimizer that was given masters is pickled as a call with its class.
+        name = optimizer.args[0].name if optimizer.args else optimizer.name
         attributes = {key: _number(value) for key, value in optimizer.state.items()}
         for total in attributes.get("cumgrads", {}).values():
             total["cum_grad"] = _plain(total["cum_grad"])
@@ -72,7 +78,7 @@ def read(path: File) -> tuple[str | None, dict[str, Any], dict[int, Any]]:
             f"it is a pickle that is truncated, damaged or not a trainer's ({error!r:.200}); "
             "give a file that save_states wrote"
         ) from error
-    return optimizer.name, attributes, states
+    return name, attributes, states
 
 
 def _number(value: Any) -> Any:
@@ -92,6 +98,8 @@ def _plain(state: Any, depth: int = 0) -> Any:
         for _ in range(2):
             raw = raw.args[0] if isinstance(raw, Foreign) else raw
         return _array(raw.encode("latin-1") if isinstance(raw, str) else raw)
+    if isinstance(state, Foreign) and state.name == "State" and depth == 0:
+        return State(_plain(state.state["master"], 1), _plain(state.state["inner"], 1))
     if isinstance(state, list | tuple) and depth < 4 and len(state) <= 16:
         return tuple(_plain(part, depth + 1) for part in state)
     if state is None or isinstance(state, int | float):

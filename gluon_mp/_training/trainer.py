@@ -79,7 +79,7 @@ class Trainer(Base):
             gradients.hand_back()
             super().allreduce_grads()
         elif not gradients.reduced:
-            gradients.reduce()
+            self._stepper.reduce()
             gradients.hand_over()
 
     def update(self, batch_size: float, ignore_stale_grad: bool = False) -> bool:
@@ -100,7 +100,7 @@ class Trainer(Base):
     def _prepare(self) -> bool:
         """Settles where this step updates, and says whether it checks its gradients."""
         stepper, parts = self._stepper, self._parts
-        stepper.collect()
+        stepper.gradients.collect()
         because = stepper.must_check()
         if because:
             parts.refuse_store_updates(because)
@@ -127,8 +127,8 @@ class Trainer(Base):
         if not ignore_stale_grad:
             stepper.refuse_stale()
         if reduce:
-            gradients.reduce()
-        return stepper.update(batch_size, checks)
+            stepper.reduce()
+        return stepper.update(self._parts.rescale / batch_size, checks)
 
 
 def _equip(

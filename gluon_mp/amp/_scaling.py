@@ -85,5 +85,5 @@ def unscale(optimizer_or_trainer: Any) -> None:
     for a 16-bit parameter, and an overflow still skips the step, whatever is done to the gradients.
     """
     for stepper in steppers_of(optimizer_or_trainer, "amp.unscale"):
-        stepper.collect()
+        stepper.gradients.collect()
         stepper.gradients.unscale()
