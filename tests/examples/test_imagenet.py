@@ -219,6 +219,15 @@ def test_hybridized_group_norm_matches_gluoncv():
     np.testing.assert_allclose(*results, rtol=1e-4, atol=1e-4)
 
 
+def test_two_devices_match_one_on_the_joined_batch(train, monkeypatch):
+    expected = train("--batch-size 4")[-1]
+    monkeypatch.setattr(mx.context, "num_gpus", lambda: 2)
+    monkeypatch.setattr(mx, "gpu", mx.cpu)
+    row = train("--batch-size 2 --num-gpus 2")[-1]
+    assert row["train_loss"] == pytest.approx(expected["train_loss"], rel=1e-5)
+    assert row["val_top1"] == expected["val_top1"]
+
+
 @pytest.mark.parametrize("engine", ["dist_sync", "horovod"])
 def test_two_ranks_match_one_process_and_stop_together(train, engine, monkeypatch):
     if engine == "horovod":
