@@ -1,13 +1,14 @@
 """Mixed-precision training for MXNet 1.9.1 and Gluon."""
 
-from . import (
-    _mxnet,  # noqa: F401  (first: it makes MXNet importable)
-    optimizer,
-)
+from . import _mxnet  # noqa: F401  (first: it makes MXNet importable)
+
+# isort: split
+from . import amp, optimizer
 from ._arrays import array, asnumpy, astype
 from ._training.checkpoints import load_checkpoint, save_checkpoint
 from ._training.scalers import DynamicLossScaler, NoLossScaler, StaticLossScaler
 from ._training.trainer import Trainer
+from .amp._setup import cast
 
 __version__ = "0.1.0"
 
@@ -16,9 +17,11 @@ __all__ = [
     "NoLossScaler",
     "StaticLossScaler",
     "Trainer",
+    "amp",
     "array",
     "asnumpy",
     "astype",
+    "cast",
     "load_checkpoint",
     "optimizer",
     "save_checkpoint",

@@ -1,5 +1,6 @@
 """Moves arrays between dtypes, and to and from NumPy, rounding to nearest even."""
 
+import functools
 from typing import Any
 
 import mxnet as mx
@@ -7,21 +8,71 @@ import numpy as np
 from mxnet import nd
 
 from . import _dtypes
-from ._dtypes import BFLOAT16
-from ._mxnet.arrays import dtype_of, invoke
+from ._dtypes import BFLOAT16, FLOAT32, FLOATS
+from ._mxnet.arrays import History, dtype_of, history_of, invoke
+from ._native import program
+
+
+@functools.cache
+def _cast_program(dtype: str, ticket: bool) -> dict[str, str]:
+    cast = program.Instruction("cast", "cast", dtype, [0], {})
+    attrs = program.operator_attrs([cast], input_count=1, outputs=[1], trainable=[0])
+    return program.with_ticket(attrs) if ticket else attrs
+
+
+def is_on_cpu(x: nd.NDArray) -> bool:
+    return x.context.device_type != "gpu"
+
+
+def is_native(x: nd.NDArray) -> bool:
+    """Whether the native core can take this array."""
+    return is_on_cpu(x) and x.stype == "default" and program.core() is not None
+
+
+def guarded(x: nd.NDArray) -> nd.NDArray:
+    """`x`, behind a copy if it has a gradient of its own.
+
+    With grad_req='add', neither an extension operator nor `amp_cast` adds to a gradient.
+    """
+    if mx.autograd.is_recording() and history_of(x) is History.LEAF:
+        return invoke("_copy", [x])
+    return x
+
+
+def cast_with_ticket(x: nd.NDArray, dtype: str) -> list[nd.NDArray]:
+    return invoke(program.OPERATOR, [x], **_cast_program(dtype, True))
+
+
+def cast_unguarded(x: nd.NDArray, dtype: str, out: nd.NDArray | None = None) -> nd.NDArray:
+    if is_native(x):
+        return invoke(program.OPERATOR, [x], out, **_cast_program(dtype, False))
+    if BFLOAT16 not in (dtype, dtype_of(x)):
+        return invoke("Cast", [x], out, dtype=dtype)
+    if not is_on_cpu(x):
+        raise ValueError("MXNet 1.9.1 has no bfloat16 on a GPU; use float16 there")
+    # `amp_cast` fails above six axes, and on some of the layouts that oneDNN leaves weights in.
+    flat = invoke("amp_cast", [invoke("Reshape", [x], shape=(-1,))], dtype=dtype)
+    return invoke("reshape_like", [flat, x.detach()], out)
 
 
 def convert(x: nd.NDArray, dtype: str, out: nd.NDArray | None = None) -> nd.NDArray:
     """`x` in `dtype`, differentiably; `x` itself if it has that dtype and there is no `out`."""
-    if out is None and dtype_of(x) == dtype:
-        return x
-    return invoke("amp_cast", [x], out, dtype=dtype)
+    source = dtype_of(x)
+    if source == dtype:
+        return x if out is None else invoke("_copyto", [x], out)
+    if BFLOAT16 in (source, dtype) and not {source, dtype} <= set(FLOATS):
+        return convert(convert(x, FLOAT32), dtype, out)
+    if out is not None and out.context != x.context:
+        return invoke("_copyto", [convert(x, dtype)], out)
+    if not {source, dtype} <= set(FLOATS):
+        return invoke("Cast", [x], out, dtype=dtype)
+    return cast_unguarded(guarded(x), dtype, out)
 
 
 def astype(x: nd.NDArray, dtype: Any) -> nd.NDArray:
     """A copy of `x` in `dtype`, rounded to nearest even. Gradients flow through it."""
     name = _dtypes.name_of(dtype)
-    return x.copy() if dtype_of(x) == name else convert(x, name)
+    return invoke("_copy", [x]) if dtype_of(x) == name else convert(x, name)
 
 
 def array(obj: Any, dtype: Any = None, ctx: mx.Context | None = None) -> nd.NDArray:

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any
 
 from mxnet import nd
@@ -34,3 +35,32 @@ def invoke(op: str, inputs: Sequence[nd.NDArray], out: Any = None, **attrs: Any)
     return _imperative_invoke(
         operator_handle(op), inputs, list(attrs), list(attrs.values()), out, is_numpy, False
     )
+
+
+class History(Enum):
+    """An array's place in autograd's graph."""
+
+    CONSTANT = auto()
+    LEAF = auto()
+    COMPUTED = auto()
+
+
+def history_of(array: nd.NDArray) -> History:
+    symbol = ctypes.c_void_p()
+    if _LIB.MXAutogradGetSymbol(array.handle, ctypes.byref(symbol)):
+        return History.CONSTANT
+    name, found = ctypes.c_char_p(), ctypes.c_int()
+    check_call(_LIB.MXSymbolGetName(symbol, ctypes.byref(name), ctypes.byref(found)))
+    check_call(_LIB.MXSymbolFree(symbol))
+    # Autograd names an array with a gradient "var3", and any other that it has met "null3".
+    text = name.value or b""
+    if text.startswith(b"null"):
+        return History.CONSTANT
+    return History.LEAF if text.startswith(b"var") else History.COMPUTED
+
+
+def address_of(array: nd.NDArray) -> int:
+    array.wait_to_read()
+    address = ctypes.c_void_p()
+    check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
+    return address.value or 0

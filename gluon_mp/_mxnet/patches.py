@@ -1,6 +1,7 @@
 """Replaces attributes of MXNet's modules and classes in a way that can be undone."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,6 @@ class Patches:
 
     def __init__(self) -> None:
         self._originals: list[tuple[Any, str, Any]] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._originals)
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
         self._originals.append((owner, name, vars(owner).get(name, _INHERITED)))
@@ -37,3 +35,26 @@ class Patches:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+
+
+# One set for the package, because hooks on the same method must come off in reverse order.
+_patches = Patches()
+_installed: set[Callable[[Patches], None]] = set()
+_lock = threading.Lock()
+
+
+def install_once(installer: Callable[[Patches], None]) -> None:
+    with _lock:
+        if installer not in _installed:
+            installer(_patches)
+            _installed.add(installer)
+
+
+def is_installed(installer: Callable[[Patches], None]) -> bool:
+    return installer in _installed
+
+
+def remove_all() -> None:
+    with _lock:
+        _patches.undo()
+        _installed.clear()

@@ -1,6 +1,19 @@
 """Automatic mixed precision. A drop-in for `mxnet.contrib.amp`."""
 
+from ._functions import float_function, half_function, promote_function
 from ._scaling import init_trainer, scale_loss, unscale
-from ._setup import init, reset
+from ._scope import autocast
+from ._setup import init, prepare, reset
 
-__all__ = ["init", "init_trainer", "reset", "scale_loss", "unscale"]
+__all__ = [
+    "autocast",
+    "float_function",
+    "half_function",
+    "prepare",
+    "promote_function",
+    "init",
+    "init_trainer",
+    "reset",
+    "scale_loss",
+    "unscale",
+]

@@ -64,7 +64,15 @@ GMP_INLINE Bits bf16_bits(Vec v) {
 }
 
 GMP_INLINE Vec load(const float* p) { return read<Vec>(p); }
-GMP_INLINE void store(float* p, Vec v) { std::memcpy(p, &v, sizeof v); }
+// Unlike memcpy, a store of this type cannot change a pointer, so loops keep theirs in registers.
+GMP_INLINE void store(float* p, Vec v) {
+  typedef float Unaligned __attribute__((vector_size(32), aligned(4)));
+  *reinterpret_cast<Unaligned*>(p) = v;
+}
+GMP_INLINE void store_shorts(void* p, Shorts v) {
+  typedef uint16_t Unaligned __attribute__((vector_size(16), aligned(2)));
+  *static_cast<Unaligned*>(p) = v;
+}
 
 #ifdef __AVX2__
 
@@ -72,16 +80,16 @@ GMP_INLINE Vec sqrt(Vec v) { return _mm256_sqrt_ps(v); }
 GMP_INLINE Vec load(const BF16* p) {
   return Vec(Bits(_mm256_cvtepu16_epi32(read<__m128i>(p))) << 16);
 }
-GMP_INLINE void store(BF16* p, Vec v) {
-  const __m256i lanes = __m256i(bf16_bits(v) >> 16);
+GMP_INLINE void store_bits(void* p, Bits bits) {
+  const __m256i lanes = __m256i(bits);
   const __m128i packed =
       _mm_packus_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1));
-  std::memcpy(p, &packed, sizeof packed);
+  store_shorts(p, Shorts(packed));
 }
 GMP_INLINE Vec load(const F16* p) { return _mm256_cvtph_ps(read<__m128i>(p)); }
 GMP_INLINE void store(F16* p, Vec v) {
   const __m128i packed = _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
-  std::memcpy(p, &packed, sizeof packed);
+  store_shorts(p, Shorts(packed));
 }
 
 #else
@@ -93,10 +101,9 @@ GMP_INLINE Vec sqrt(Vec v) {
 GMP_INLINE Bits load_bits(const void* p) { return __builtin_convertvector(read<Shorts>(p), Bits); }
 GMP_INLINE void store_bits(void* p, Bits bits) {
   const Shorts packed = __builtin_convertvector(bits, Shorts);
-  std::memcpy(p, &packed, sizeof packed);
+  store_shorts(p, Shorts(packed));
 }
 GMP_INLINE Vec load(const BF16* p) { return Vec(load_bits(p) << 16); }
-GMP_INLINE void store(BF16* p, Vec v) { store_bits(p, bf16_bits(v) >> 16); }
 inline Vec load(const F16* p) {
   const Bits half = load_bits(p), magnitude = half & 0x7fff;
   const Bits subnormal = Bits(__builtin_convertvector(Ints(magnitude), Vec) * 0x1p-24f);
@@ -116,6 +123,8 @@ inline void store(F16* p, Vec v) {
 }
 
 #endif
+
+GMP_INLINE void store(BF16* p, Vec v) { store_bits(p, bf16_bits(v) >> 16); }
 
 // The first n lanes; the others read as zero.
 template <class T>
@@ -141,9 +150,18 @@ GMP_INLINE void store(T* p, Vec v, int64_t n) {
   __builtin_expect(n >= kLanes, 1) ? store(p, v) : store_part(p, v, n);
 }
 
+// The same for values that T holds exactly, which need no rounding.
+template <class T>
+GMP_INLINE void store_exact(T* p, Vec v, int64_t n) {
+  store(p, v, n);
+}
+GMP_INLINE void store_exact(BF16* p, Vec v, int64_t n) {
+  __builtin_expect(n >= kLanes, 1) ? store_bits(p, Bits(v) >> 16) : store_part(p, v, n);
+}
+
 // Calls f(offset, lanes) over [0, n). Whole vectors get their own copy of f, free of tail checks.
 template <class F>
-__attribute__((flatten)) GMP_INLINE void for_lanes(int64_t n, F&& f) {
+__attribute__((flatten, noinline)) void for_lanes(int64_t n, const F f) {
   int64_t i = 0;
   for (; i + kLanes <= n; i += kLanes) f(i, int64_t{kLanes});
   if (i < n) f(i, n - i);

@@ -1,0 +1,165 @@
+"""A symbol's graph as plain values, with the dtype and the rank of every result."""
+
+import ast
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+VARIABLE = "null"
+#: A change between fp32 and a 16-bit dtype. Each lowering spells it in its own way.
+CAST = "cast"
+_NO_GRADIENT = frozenset({"BlockGrad", "shape_array", "size_array", "zeros_like", "ones_like"})
+
+
+class Type(NamedTuple):
+    dtype: str
+    #: None where MXNet learns the shape only while the graph runs.
+    rank: int | None
+
+
+class Value(NamedTuple):
+    """One result of a node."""
+
+    node: "Node"
+    slot: int = 0
+
+    @property
+    def dtype(self) -> str:
+        return self.node.types[self.slot].dtype
+
+    @property
+    def rank(self) -> int | None:
+        return self.node.types[self.slot].rank
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a graph is compiled for, of one of its inputs."""
+
+    dtype: str
+    shape: tuple[int, ...] = field(compare=False)
+    is_parameter: bool = False
+    wants_gradient: bool = False
+    is_sparse: bool = False
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """An operator or an input. Passes make new nodes and never change one."""
+
+    op: str
+    name: str
+    inputs: Sequence[Value]
+    types: Sequence[Type]
+    attrs: dict[str, str] = field(default_factory=dict)
+    source: Source | None = None
+    #: The bodies of a control-flow operator, in MXNet's JSON.
+    subgraphs: list[Any] | None = None
+    #: Whether it is one of the native core's layers, not a stock operator.
+    is_native: bool = False
+    #: Why a pass added it, or which layers it absorbed.
+    note: str = ""
+    wants_gradient: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        if self.source:
+            self.wants_gradient = self.source.wants_gradient
+        else:
+            wanted = any(value.node.wants_gradient for value in self.inputs)
+            self.wants_gradient = wanted and self.op not in _NO_GRADIENT
+
+    @property
+    def results(self) -> list[Value]:
+        return [Value(self, slot) for slot in range(len(self.types))]
+
+    def but(self, **changes: Any) -> "Node":
+        return replace(self, **changes)
+
+    def attr(self, key: str, default: Any = None) -> Any:
+        """An attribute as a Python value; `default` if it is missing, None or empty."""
+        value = _literal(self.attrs[key]) if key in self.attrs else None
+        return default if value is None or value == () else value
+
+    def ints(self, key: str, count: int, default: int) -> tuple[int, ...]:
+        value = self.attr(key, (default,) * count)
+        return value if isinstance(value, tuple) else (value,)
+
+
+@functools.lru_cache(4096)
+def _literal(text: str) -> Any:
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    try:
+        value = ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError):
+        return text
+    return tuple(value) if isinstance(value, list) else value
+
+
+def derive(
+    op: str,
+    inputs: Sequence[Value],
+    dtype: str | None = None,
+    note: str = "",
+    name: str | None = None,
+    **attrs: Any,
+) -> Value:
+    """A new node with one result, of its first input's rank, and dtype unless one is given."""
+    first = inputs[0]
+    name = name or f"{first.node.name[-80:]}_{op.strip('_')}"
+    types = [Type(dtype or first.dtype, first.rank)]
+    texts = {key: str(value) for key, value in attrs.items()}
+    return Value(Node(op, name, inputs, types, texts, note=note))
+
+
+class Casts:
+    """Makes each cast of a value once, however many operators ask for it."""
+
+    def __init__(self) -> None:
+        self._made: dict[tuple[Value, str], Value] = {}
+
+    def __call__(self, value: Value, dtype: str, cause: str = "") -> Value:
+        if value.dtype == dtype:
+            return value
+        if (value, dtype) not in self._made:
+            name = f"{value.node.name}_to_{dtype}"
+            self._made[value, dtype] = derive(CAST, [value], dtype, cause, name)
+        return self._made[value, dtype]
+
+
+def walk(outputs: Iterable[Value]) -> list[Node]:
+    """The nodes that `outputs` need, inputs first, in the order that MXNet visits them."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(value.node, False) for value in reversed(list(outputs))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend((value.node, False) for value in reversed(node.inputs))
+    return order
+
+
+class Graph:
+    def __init__(self, outputs: Sequence[Value]) -> None:
+        self.outputs = list(outputs)
+        self.nodes = walk(self.outputs)
+
+    def uses(self) -> Counter[Value]:
+        return Counter([*self.outputs, *(value for node in self.nodes for value in node.inputs)])
+
+    def rewrite(self, rule: Callable[[Node, list[Value]], Sequence[Value] | None]) -> "Graph":
+        """Replaces each node by `rule(node, its new inputs)`; None keeps it, on those inputs."""
+        new: dict[Node, Sequence[Value]] = {}
+        for node in self.nodes:
+            inputs = [new[value.node][value.slot] for value in node.inputs]
+            results = rule(node, inputs)
+            if results is None:
+                results = (node if inputs == node.inputs else node.but(inputs=inputs)).results
+            new[node] = results
+        return Graph([new[value.node][value.slot] for value in self.outputs])

@@ -1,0 +1,302 @@
+"""Chooses the native core's layer for each stock operator that it can run."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._dtypes import FLOATS, HALVES
+from .._policy.table import SCALAR_ARITHMETIC
+from .graph import CAST, Graph, Node, Value
+from .layout import is_channels_last, to_first
+from .precision import STOCK
+
+#: Gives a node's results as native layers, or None where the native core cannot run it.
+Rule = Callable[[Node, bool], Sequence[Value] | None]
+_RULES: dict[str, Rule] = {}
+
+
+def use_native_layers(graph: Graph, training: bool) -> Graph:
+    """An fp32 operator turns native only after a native one, which keeps their run in one piece."""
+
+    def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        dtypes = [*(value.dtype for value in inputs), node.types[0].dtype]
+        if any(d in HALVES for d in dtypes) or any(value.node.is_native for value in inputs):
+            return as_layers(node.but(inputs=inputs), training)
+        return None
+
+    return graph.rewrite(rule)
+
+
+def has_layer(op: str) -> bool:
+    return op in _RULES
+
+
+def as_layers(node: Node, training: bool) -> Sequence[Value] | None:
+    values = [*node.inputs, *node.results]
+    if node.op not in _RULES or STOCK in node.attrs:
+        return None
+    if any(not value.rank or value.dtype not in FLOATS for value in values):
+        return None
+    return _RULES[node.op](node, training)
+
+
+def layer(node: Node, op: str, inputs: Sequence[Value] | None = None, **attrs: Any) -> list[Value]:
+    """`node` as one native layer. Attributes that are None are left out."""
+    texts = {key: _text(value) for key, value in attrs.items() if value is not None}
+    inputs = node.inputs if inputs is None else inputs
+    return node.but(op=op, inputs=inputs, types=node.types[:1], attrs=texts, is_native=True).results
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+def _runs(ops: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _RULES.update(dict.fromkeys(ops.split(), rule))
+        return rule
+
+    return register
+
+
+def _rank(node: Node) -> int:
+    return node.inputs[0].rank or 0
+
+
+def _is_half(node: Node) -> bool:
+    return node.types[0].dtype in HALVES
+
+
+@_runs("Convolution Deconvolution")
+def _convolution(node: Node, training: bool) -> Sequence[Value] | None:
+    if not (is_channels_last(node) and _is_half(node)) or any(node.ints("target_shape", 0, 0)):
+        return None
+    data, weight, *bias = node.inputs
+    # The layer takes Gluon's order. Fusion cancels this against the layout pass's transpose.
+    turn = Node("transpose", f"{weight.node.name}_back", [weight], [weight.node.types[weight.slot]])
+    count = _rank(node) - 2
+    return layer(
+        node,
+        "convolution",
+        [data, *layer(turn, "transpose", axes=to_first(_rank(node))), *bias],
+        kernel=node.ints("kernel", count, 1),
+        stride=node.ints("stride", count, 1),
+        dilate=node.ints("dilate", count, 1),
+        pad=node.ints("pad", count, 0),
+        adj=node.ints("adj", count, 0),
+        filters=node.attr("num_filter"),
+        groups=node.attr("num_group", 1),
+        transposed=node.op == "Deconvolution",
+        bias=bool(bias),
+        trains_weight=weight.node.wants_gradient,
+    )
+
+
+@_runs("FullyConnected")
+def _dense(node: Node, training: bool) -> Sequence[Value] | None:
+    if not _is_half(node):
+        return None
+    units, flatten = node.attr("num_hidden"), bool(node.attr("flatten", True))
+    trains = node.inputs[1].node.wants_gradient
+    return layer(node, "dense", units=units, flatten=flatten, trains_weight=trains)
+
+
+@_runs("batch_dot dot _npi_matmul")
+def _product(node: Node, training: bool) -> Sequence[Value] | None:
+    ranks = {value.rank for value in node.inputs}
+    # NumPy's matmul broadcasts its leading axes, whose sizes a pass does not know.
+    fits = ranks == {2} or (node.op == "batch_dot" and len(ranks) == 1)
+    if not (fits and _is_half(node)):
+        return None
+    turns = {key: bool(node.attr(key)) for key in ("transpose_a", "transpose_b")}
+    return layer(node, "batch_dot", None, **turns)
+
+
+@_runs("BatchNorm")
+def _batch_norm(node: Node, training: bool) -> Sequence[Value] | None:
+    rank = _rank(node)
+    if node.attr("axis", 1) % rank != rank - 1 or node.attr("output_mean_var"):
+        return None
+    return layer(
+        node,
+        "batch_norm",
+        eps=node.attr("eps", 1e-3),
+        momentum=node.attr("momentum", 0.9),
+        fix_gamma=bool(node.attr("fix_gamma", True)),
+        batch_statistics=training and not node.attr("use_global_stats"),
+    )
+
+
+@_runs("Pooling")
+def _pooling(node: Node, training: bool) -> Sequence[Value] | None:
+    kind, rounding = node.attr("pool_type", "max"), node.attr("pooling_convention", "valid")
+    if not is_channels_last(node) or kind == "lp" or rounding == "same":
+        return None
+    count = _rank(node) - 2
+    return layer(
+        node,
+        "max_pool" if kind == "max" else "average_pool",
+        kernel=node.ints("kernel", count, 1),
+        stride=node.ints("stride", count, 1),
+        pad=node.ints("pad", count, 0),
+        ceil=rounding == "full",
+        count_pad=bool(node.attr("count_include_pad", True)),
+        sum=kind == "sum",
+        whole=bool(node.attr("global_pool")),
+    )
+
+
+@_runs("Pad UpSampling _contrib_AdaptiveAvgPooling2D _contrib_BilinearResize2D")
+def _resampling(node: Node, training: bool) -> Sequence[Value] | None:
+    if not is_channels_last(node):
+        return None
+    if node.op == "Pad":
+        widths = node.attr("pad_width")
+        if node.attr("constant_value") or any(widths[:4]):
+            return None
+        return layer(node, "pad", widths=widths[4:], mode=node.attr("mode"))
+    if node.op == "UpSampling":
+        fits = node.attr("sample_type") == "nearest" and len(node.inputs) == 1
+        return layer(node, "nearest", scale=node.attr("scale")) if fits else None
+    if node.op == "_contrib_AdaptiveAvgPooling2D":
+        return layer(node, "adaptive_pool", size=(node.ints("output_size", 1, 1) * 2)[:2])
+    if node.attr("mode", "size") not in ("size", "like"):
+        return None
+    height = node.attr("scale_height")
+    return layer(
+        node,
+        "bilinear",
+        size=(node.attr("height", 1), node.attr("width", 1)),
+        scale_height=height,
+        scale_width=height and node.attr("scale_width"),
+        align_corners=bool(node.attr("align_corners", True)),
+    )
+
+
+@_runs("Activation LeakyReLU relu sigmoid tanh _npx_relu _npx_sigmoid _npi_tanh")
+def _activation(node: Node, training: bool) -> Sequence[Value] | None:
+    name = node.attr("act_type", "leaky" if node.op == "LeakyReLU" else node.op.split("_")[-1])
+    if name == "leaky":
+        return layer(node, "leaky_relu", slope=node.attr("slope", 0.25))
+    if name == "relu":
+        return layer(node, "relu", relu=True)
+    return layer(node, name) if name in ("gelu", "sigmoid", "tanh") else None
+
+
+@_runs("clip")
+def _clip(node: Node, training: bool) -> Sequence[Value] | None:
+    return layer(node, "clip", low=node.attr("a_min"), high=node.attr("a_max"))
+
+
+@_runs(" ".join(op for op in SCALAR_ARITHMETIC if "imum" not in op) + " negative")
+def _affine(node: Node, training: bool) -> Sequence[Value] | None:
+    scalar = float(node.attrs.get("scalar", 0))
+    if "div" in node.op:
+        return layer(node, "affine", scale=1 / scalar) if scalar else None
+    if "mul" in node.op:
+        return layer(node, "affine", scale=scalar)
+    if node.op in ("_rminus_scalar", "_npi_rsubtract_scalar", "negative"):
+        return layer(node, "affine", scale=-1, shift=scalar)
+    return layer(node, "affine", shift=scalar if "plus" in node.op or "add" in node.op else -scalar)
+
+
+@_runs("_contrib_div_sqrt_dim")
+def _scale_by_width(node: Node, training: bool) -> Sequence[Value] | None:
+    return layer(node, "div_sqrt_dim")
+
+
+@_runs("""
+    elemwise_add elemwise_sub elemwise_mul broadcast_add broadcast_sub broadcast_mul
+    _npi_add _npi_subtract _npi_multiply add_n
+""")
+def _binary(node: Node, training: bool) -> Sequence[Value] | None:
+    if len(node.inputs) < 2:
+        return None
+    broadcast = node.op.startswith(("broadcast", "_npi"))
+    flags = {"multiply": "mul" in node.op, "subtract": "sub" in node.op, "broadcast": broadcast}
+    return [functools.reduce(lambda a, b: layer(node, "binary", [a, b], **flags)[0], node.inputs)]
+
+
+@_runs("Dropout")
+def _dropout(node: Node, training: bool) -> Sequence[Value] | None:
+    rate = node.attr("p", 0.5)
+    if not rate or not (training or node.attr("mode") == "always"):
+        return layer(node, "identity")
+    return None if node.attr("axes") else layer(node, "dropout", rate=rate)
+
+
+@_runs("softmax LayerNorm")
+def _over_rows(node: Node, training: bool) -> Sequence[Value] | None:
+    if node.attr("axis", -1) % _rank(node) != _rank(node) - 1 or node.attr("output_mean_var"):
+        return None
+    if node.op == "LayerNorm":
+        return layer(node, "layer_norm", eps=node.attr("eps", 1e-5))
+    plain = len(node.inputs) == 1 and node.attr("temperature", 1) == 1
+    return layer(node, "softmax") if plain else None
+
+
+@_runs(f"{CAST} _copy _np_copy")
+def _copy(node: Node, training: bool) -> Sequence[Value] | None:
+    return layer(node, CAST if node.op == CAST else "identity")
+
+
+@_runs("transpose _np_transpose SwapAxis")
+def _transpose(node: Node, training: bool) -> Sequence[Value] | None:
+    rank = _rank(node)
+    axes = list(node.attr("axes", range(rank - 1, -1, -1)))
+    if node.op == "SwapAxis":
+        axes, a, b = list(range(rank)), node.attr("dim1", 0), node.attr("dim2", 0)
+        axes[a], axes[b] = axes[b], axes[a]
+    return layer(node, "transpose", axes=tuple(axis % rank for axis in axes))
+
+
+@_runs("Reshape Flatten expand_dims _np_reshape")
+def _reshape(node: Node, training: bool) -> Sequence[Value] | None:
+    if node.op == "Flatten":
+        return layer(node, "reshape", shape=(0, -1))
+    if node.op == "expand_dims":
+        axis = node.attr("axis") % (_rank(node) + 1)
+        codes = (-4, 1, -1, -2) if axis < _rank(node) else (1,)
+        return layer(node, "reshape", shape=(0,) * axis + codes)
+    shape = node.ints("shape" if node.op == "Reshape" else "newshape", 0, 0)
+    if not shape or (node.op != "Reshape" and 0 in shape):
+        return None
+    return layer(node, "reshape", shape=shape, reverse=bool(node.attr("reverse")))
+
+
+@_runs("Concat _npi_concatenate")
+def _concat(node: Node, training: bool) -> Sequence[Value] | None:
+    if node.attrs.get("dim") == "None":
+        return None
+    return layer(node, "concat", axis=node.attr("dim", int(node.op == "Concat")) % _rank(node))
+
+
+@_runs("slice slice_axis slice_like SliceChannel")
+def _slice(node: Node, training: bool) -> Sequence[Value] | None:
+    rank, (value, *like) = _rank(node), node.inputs
+    if node.op == "SliceChannel":
+        axis, parts = node.attr("axis", 1) % rank, node.attr("num_outputs")
+        if node.attr("squeeze_axis"):
+            return None
+        return [layer(node, "slice", axis=axis, parts=parts, part=i)[0] for i in range(parts)]
+    if node.op == "slice_axis":
+        begin, end = node.attr("begin"), node.attr("end")
+        return layer(node, "slice", axis=node.attr("axis") % rank, begin=begin, end=end)
+    if any(step not in (None, 1) for step in node.ints("step", 0, 0)):
+        return None
+    if like:
+        for axis in node.ints("axes", 0, 0) or range(rank):
+            (value,) = layer(node, "slice", [value, *like], axis=axis % rank)
+        return [value] if like[0].rank == rank else None
+    ranges = zip(node.ints("begin", 0, 0), node.ints("end", 0, 0), strict=True)
+    for axis, (begin, end) in enumerate(ranges):
+        if begin or end is not None:
+            (value,) = layer(node, "slice", [value], axis=axis, begin=begin, end=end, clamps=True)
+    return [value]
+
+
+@_runs("Embedding")
+def _embedding(node: Node, training: bool) -> Sequence[Value] | None:
+    return None if node.attr("sparse_grad") else layer(node, "embedding")

@@ -1,0 +1,110 @@
+"""The precision pass: gives every result its dtype by the operator table, and adds the casts."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .._dtypes import FLOAT32, FLOATS, HALVES
+from .._policy.rules import Setting, decide, in_fp32, kind_of, widest
+from .._policy.table import BATCH_NORMS, LOSS_HEADS, Kind
+from . import marks
+from .graph import VARIABLE, Casts, Graph, Node, Source, Type, Value, derive
+
+#: The input through which a graph's loss heads learn the loss scale.
+LOSS_SCALE = "_amp_loss_scale"
+#: On an fp32 node that has to stay MXNet's own operator.
+STOCK = "__amp_stock__"
+_DENSE_RESULTS = frozenset({"Embedding", "FullyConnected", "_contrib_SparseEmbedding", "dot"})
+
+
+def assign_precision(graph: Graph, setting: Setting, widen_outputs: bool) -> Graph:
+    graph = marks.link_edges(graph)
+    scopes, sparse, cast = marks.scopes(graph), _sparse_nodes(graph), Casts()
+
+    def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if node.op == VARIABLE:
+            return None
+        local = replace(setting, enabled=scopes.get(node, setting.enabled))
+        if marks.EDGE in node.attrs:
+            return [_edge(node, inputs, setting, cast)]
+        if kind_of(node.op, node.attrs, setting.policy) is Kind.CAST:
+            return [_explicit_cast(node, inputs[0], cast)]
+        if node in sparse or any(value.node in sparse for value in node.inputs):
+            # Sparse kernels are fp32's alone, and an extension operator takes dense arrays only.
+            inputs = [cast(v, FLOAT32, node.name) if v.dtype in HALVES else v for v in inputs]
+            types = [t._replace(rank=None) if node in sparse else t for t in node.types]
+            return node.but(inputs=inputs, types=types, attrs={**node.attrs, STOCK: "1"}).results
+        decision = decide(node.op, node.attrs, [value.dtype for value in inputs], local)
+        inputs = [cast(v, d, node.name) for v, d in zip(inputs, decision.inputs, strict=True)]
+        types = [
+            t._replace(dtype=decision.compute) if t.dtype == FLOAT32 else t for t in node.types
+        ]
+        if node.op in BATCH_NORMS:
+            types[1:] = node.types[1:]
+        attrs = in_fp32(node.attrs)
+        if not local.enabled and decision.compute == FLOAT32:
+            attrs[STOCK] = "1"
+        results = node.but(inputs=inputs, types=types, attrs=attrs).results
+        if decision.result == decision.compute:
+            return results
+        return [cast(v, decision.result, node.name) if v.dtype in FLOATS else v for v in results]
+
+    graph = graph.rewrite(rule)
+    if not widen_outputs:
+        return graph
+    return Graph(
+        [cast(v, FLOAT32, "the output") if v.dtype in HALVES else v for v in graph.outputs]
+    )
+
+
+def _sparse_nodes(graph: Graph) -> set[Node]:
+    sparse: set[Node] = set()
+    for node in graph.nodes:
+        inherits = node.op not in _DENSE_RESULTS and any(v.node in sparse for v in node.inputs)
+        if inherits or node.op == "cast_storage" or (node.source and node.source.is_sparse):
+            sparse.add(node)
+    return sparse
+
+
+def _edge(node: Node, inputs: list[Value], setting: Setting, cast: Casts) -> Value:
+    value, role = inputs[0], node.attrs[marks.EDGE].split(":")[0]
+    peers = [peer.dtype for peer in inputs[1:] if peer.dtype in FLOATS]
+    if value.dtype not in FLOATS:
+        return value
+    if role == marks.HALF:
+        dtype = setting.policy.dtype if setting.policy else value.dtype
+    else:
+        dtype = widest(peers[:1] if role == marks.BACK else peers)
+    return cast(value, dtype, f"a {role} function")
+
+
+def _explicit_cast(node: Node, value: Value, cast: Casts) -> Value:
+    """A cast that the model asks for. Stock's would truncate, so floating ones become ours."""
+    dtype = node.attrs.get("dtype", value.dtype)
+    if value.dtype in FLOATS and dtype in FLOATS:
+        return cast(value, dtype, node.name)
+    if node.op == "amp_cast" and value.dtype not in FLOATS:
+        return value
+    source = cast(value, FLOAT32, node.name) if value.dtype in HALVES else value
+    result = node.but(inputs=[source], attrs=in_fp32(node.attrs)).results[0]
+    return cast(result, dtype, node.name) if dtype in HALVES else result
+
+
+def scale_loss_heads(graph: Graph) -> Graph:
+    """Multiplies the gradient that each loss head starts by the loss scale of the backward pass."""
+    source = Source(FLOAT32, (1,))
+    scale = Value(Node(VARIABLE, LOSS_SCALE, [], [Type(FLOAT32, 1)], source=source))
+
+    def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        data = inputs[0] if node.op in LOSS_HEADS else None
+        if not data or not data.node.wants_gradient or data.dtype != FLOAT32:
+            return None
+        # Stock's multiplication reads the scale again in the backward pass, when it is known.
+        stock = functools.partial(derive, **{STOCK: "1"})
+        finite = stock("clip", [data], a_min=-3e38, a_max=3e38)
+        zero = stock("elemwise_sub", [finite, stock("BlockGrad", [finite])])
+        carrier = stock("broadcast_mul", [zero, scale])
+        same = stock("elemwise_add", [stock("BlockGrad", [data]), carrier])
+        return node.but(inputs=[same, *inputs[1:]]).results
+
+    return graph.rewrite(rule)

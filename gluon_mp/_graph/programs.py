@@ -1,0 +1,132 @@
+"""Groups native layers into programs, each of which is one operator to MXNet.
+
+Only fp32 passes between a program and the rest of the graph, so no stock kernel meets a 16-bit
+array, not even the one with which MXNet sums the gradients of a result that is used twice.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from .._dtypes import FLOAT32, HALVES
+from .._native.program import OPERATOR, Instruction, operator_attrs
+from .graph import CAST, VARIABLE, Graph, Node, Type, Value, walk
+
+
+def group_programs(graph: Graph) -> Graph:
+    stages = _stages(graph)
+    shared = _shared_half_inputs(graph, stages)
+    members: dict[int, list[Node]] = defaultdict(list)
+    crossings: dict[tuple[Value, int | None], Value] = {}
+
+    def place(node: Node, stage: int) -> Value:
+        stages[node] = stage
+        return Value(node)
+
+    def copy(value: Value, dtype: str, stage: int) -> Value:
+        name = f"{value.node.name}_to_{dtype}"
+        node = Node(CAST, name, [value], [Type(dtype, value.rank)], is_native=True, note="a break")
+        return place(node, stage)
+
+    def carry(value: Value, stage: int) -> Value:
+        home = -1 if value in shared else stages[value.node] if value.node.is_native else stage
+        if value.dtype not in HALVES or home == stage:
+            return value
+        if (value, None) not in crossings:
+            crossings[value, None] = copy(value, FLOAT32, home)
+        if (value, stage) not in crossings:
+            crossings[value, stage] = copy(crossings[value, None], value.dtype, stage)
+        return crossings[value, stage]
+
+    def cross(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if not node.is_native:
+            return None
+        stage = stages[node]
+        return [place(node.but(inputs=[carry(value, stage) for value in inputs]), stage)]
+
+    graph = graph.rewrite(cross)
+    outputs: list[Value] = []
+    for value in graph.outputs:
+        repeated = value in outputs and value.node.is_native
+        outputs.append(copy(value, value.dtype, stages[value.node]) if repeated else value)
+    nodes = walk(outputs)
+    exported = set(outputs)
+    for node in nodes:
+        stage = stages[node] if node.is_native else None
+        exported.update(v for v in node.inputs if v.node.is_native and stages[v.node] != stage)
+        if stage is not None:
+            members[stage].append(node)
+
+    # Programs and stock nodes are rebuilt in stage order; within a stage, stock nodes come last.
+    new: dict[Value, Value] = {}
+    stock: dict[int, list[Node]] = defaultdict(list)
+    depth: dict[Node, int] = {}
+    for node in nodes:
+        before = (depth[value.node] for value in node.inputs)
+        depth[node] = stages[node] if node.is_native else max(before, default=-2)
+        if not node.is_native:
+            stock[depth[node]].append(node)
+    for stage in sorted({*members, *stock}):
+        if stage in members:
+            new.update(_program(members[stage], exported, new))
+        for node in stock[stage]:
+            rebuilt = node.but(inputs=[new[value] for value in node.inputs])
+            new.update(zip(node.results, rebuilt.results, strict=True))
+    return Graph([new[value] for value in outputs])
+
+
+def _stages(graph: Graph) -> dict[Node, int]:
+    """Numbers the nodes so that every path between two native ones of a stage is native."""
+    stages: dict[Node, int] = {}
+    readers: dict[Node, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        after = (stages[v.node] + (node.is_native and not v.node.is_native) for v in node.inputs)
+        stages[node] = max(after, default=-1)
+        if node.is_native:
+            stages[node] = max(stages[node], 0)
+        for value in node.inputs:
+            readers[value.node].append(node)
+    # A layer that narrows fp32 waits for its first reader, so that fp32 is what crosses over.
+    for node in reversed(graph.nodes):
+        narrows = node.types[0].dtype in HALVES and all(v.dtype == FLOAT32 for v in node.inputs)
+        if node.is_native and narrows and readers[node]:
+            stages[node] = min(stages[reader] for reader in readers[node])
+    return stages
+
+
+def _shared_half_inputs(graph: Graph, stages: dict[Node, int]) -> set[Value]:
+    """16-bit inputs whose gradient would come from several programs. They are widened first."""
+    readers: dict[Value, set[int]] = defaultdict(set)
+    for node in graph.nodes:
+        for value in node.inputs:
+            if value.node.op == VARIABLE and value.dtype in HALVES and value.node.wants_gradient:
+                readers[value].add(stages[node])
+    return {value for value, found in readers.items() if len(found) > 1}
+
+
+def _program(
+    nodes: list[Node], exported: set[Value], new: dict[Value, Value]
+) -> dict[Value, Value]:
+    inside = set(nodes)
+    inputs = list(dict.fromkeys(v for n in nodes for v in n.inputs if v.node not in inside))
+    number = {value: i for i, value in enumerate([*inputs, *map(Value, nodes)])}
+    outputs = [Value(node) for node in nodes if Value(node) in exported]
+    statistics = {
+        number[value]
+        for node in nodes
+        if node.op == "batch_norm" and node.attr("batch_statistics") and node.wants_gradient
+        for value in node.inputs[3:5]
+    }
+    instructions = [
+        Instruction(n.op, n.name, n.types[0].dtype, [number[v] for v in n.inputs], n.attrs)
+        for n in nodes
+    ]
+    attrs = operator_attrs(
+        instructions,
+        input_count=len(inputs),
+        outputs=[number[value] for value in outputs],
+        mutated=sorted(statistics),
+        trainable=[i for i, value in enumerate(inputs) if value.node.wants_gradient],
+    )
+    types = [value.node.types[0] for value in outputs]
+    program = Node(OPERATOR, f"{nodes[-1].name}_program", [new[v] for v in inputs], types, attrs)
+    return dict(zip(outputs, program.results, strict=True))

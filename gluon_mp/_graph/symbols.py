@@ -1,0 +1,134 @@
+"""Turns an MXNet symbol into a typed graph, and a graph back into a symbol."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from .._dtypes import CODES, FLOAT32, HALVES
+from .._policy.rules import in_fp32
+from .graph import VARIABLE, Graph, Node, Source, Type, Value
+
+_DYNAMIC_SHAPES = frozenset(
+    {"_cond", "_contrib_boolean_mask", "_npi_unique", "_npx_nonzero", "_while_loop"}
+)
+
+
+def read(symbol: mx.sym.Symbol, sources: Mapping[str, Source]) -> tuple[Graph, bool]:
+    """The graph of `symbol`, and whether it holds only for the shapes in `sources`.
+
+    Inputs have their own dtypes. Every other floating result is fp32, for a pass to decide.
+    """
+    return _read(json.loads(symbol.tojson(remove_amp_cast=False)), sources)
+
+
+def read_operator(op: str, attrs: dict[str, str], sources: Sequence[Source], count: int) -> Graph:
+    """The graph of one operator with `count` results, whose inputs are named by their positions."""
+    named = {str(i): source for i, source in enumerate(sources)}
+    entries: list[dict[str, Any]] = [{"op": VARIABLE, "name": n, "inputs": []} for n in named]
+    inputs = [[i, 0, 0] for i in range(len(sources))]
+    entries.append({"op": op, "name": op, "attrs": attrs, "inputs": inputs})
+    heads = [[len(sources), slot, 0] for slot in range(count)]
+    return _read(_document(entries, heads), named)[0]
+
+
+def _document(entries: list[dict[str, Any]], heads: list[list[int]]) -> dict[str, Any]:
+    return {
+        "nodes": entries,
+        "arg_nodes": [i for i, entry in enumerate(entries) if entry["op"] == VARIABLE],
+        "heads": heads,
+        # Without these, MXNet would upgrade the graph as one that an old version had saved.
+        "attrs": json.loads(mx.sym.var("any").tojson())["attrs"],
+    }
+
+
+def _read(document: dict[str, Any], sources: Mapping[str, Source]) -> tuple[Graph, bool]:
+    entries = document["nodes"]
+    for entry in entries:
+        _forget_half_dtypes(entry.get("subgraphs", ()))
+    found = _infer(document, sources)
+    counts = [1] * len(entries)
+    for index, slot in found:
+        counts[index] = max(counts[index], slot + 1)
+    nodes: list[Node] = []
+    holds_sizes = False
+    for index, entry in enumerate(entries):
+        op, name, attrs = entry["op"], entry["name"], dict(entry.get("attrs", {}))
+        inputs = [Value(nodes[i], slot) for i, slot, *_ in entry["inputs"]]
+        if op == VARIABLE:
+            source = sources[name]
+            types = [Type(source.dtype, len(source.shape))]
+            nodes.append(Node(op, name, [], types, attrs, source))
+            continue
+        dynamic = op in _DYNAMIC_SHAPES or any(value.rank is None for value in inputs)
+        results = [found.get((index, slot), (FLOAT32, None)) for slot in range(counts[index])]
+        types = [Type(d, None if dynamic or s is None else len(s)) for d, s in results]
+        node = Node(op, name, inputs, types, attrs, subgraphs=entry.get("subgraphs"))
+        shape = results[0][1]
+        if not inputs and shape and not _is_known(node.ints("shape", 1, 1)):
+            # An RNN's first state leaves its batch size for its consumers to infer, backwards,
+            # which an extension operator cannot do.
+            node = node.but(attrs={**attrs, "shape": str(shape)})
+            holds_sizes = True
+        nodes.append(node)
+    return Graph([Value(nodes[i], slot) for i, slot, *_ in document["heads"]]), holds_sizes
+
+
+def _is_known(shape: tuple[int, ...] | None) -> bool:
+    if mx.util.is_np_shape():
+        return shape is not None and -1 not in shape
+    return bool(shape) and min(shape or ()) > 0
+
+
+def _forget_half_dtypes(subgraphs: Any) -> None:
+    """Control flow runs in fp32, so its bodies are given widened parameters."""
+    for entry in (entry for subgraph in subgraphs for entry in subgraph["nodes"]):
+        attrs = entry.get("attrs", {})
+        if attrs.get("__dtype__") in [str(CODES[dtype]) for dtype in HALVES]:
+            del attrs["__dtype__"]
+        _forget_half_dtypes(entry.get("subgraphs", ()))
+
+
+def _infer(
+    document: dict[str, Any], sources: Mapping[str, Source]
+) -> dict[tuple[int, int], tuple[str, tuple[int, ...] | None]]:
+    """The dtype and the shape of each result that is used, by MXNet's inference in fp32."""
+    entries = []
+    for entry in document["nodes"]:
+        attrs = in_fp32(entry.get("attrs", {}))
+        if entry["op"] == VARIABLE:
+            source = sources[entry["name"]]
+            attrs["__dtype__"] = str(CODES[FLOAT32 if source.dtype in HALVES else source.dtype])
+            attrs["__shape__"] = str(source.shape)
+        entries.append({**entry, "attrs": attrs})
+    used = [*document["heads"], *(value for entry in entries for value in entry["inputs"])]
+    keys = sorted({(index, slot) for index, slot, *_ in used})
+    probe = mx.sym.load_json(
+        json.dumps({**document, "nodes": entries, "heads": [[*key, 0] for key in keys]})
+    )
+    dtypes, shapes = probe.infer_type_partial()[1], probe.infer_shape_partial()[1]
+    return {
+        key: (np.dtype(dtype or FLOAT32).name, shape if _is_known(shape) else None)
+        for key, dtype, shape in zip(keys, dtypes, shapes, strict=True)
+    }
+
+
+def write(graph: Graph) -> mx.sym.Symbol:
+    """The symbol of a lowered graph."""
+    index = {node: i for i, node in enumerate(graph.nodes)}
+
+    def references(values: Any) -> list[list[int]]:
+        return [[index[value.node], value.slot, 0] for value in values]
+
+    entries = []
+    for node in graph.nodes:
+        attrs = dict(node.attrs)
+        if node.op == VARIABLE:
+            attrs["__dtype__"] = str(CODES[node.types[0].dtype])
+        entry: dict[str, Any] = {"op": node.op, "name": node.name, "attrs": attrs}
+        if node.subgraphs:
+            entry["subgraphs"] = node.subgraphs
+        entries.append({**entry, "inputs": references(node.inputs)})
+    return mx.sym.load_json(json.dumps(_document(entries, references(graph.outputs))))

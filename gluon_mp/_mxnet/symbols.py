@@ -1,0 +1,39 @@
+"""MXNet's registry of operators."""
+
+import ctypes
+import functools
+
+from mxnet.base import _LIB, MXNetError, check_call
+
+from .arrays import operator_handle
+
+
+def load_operators(path: str) -> None:
+    """Registers a library's operators. `mx.library.load` would also rewrite MXNet's modules."""
+    check_call(_LIB.MXLoadLib(path.encode(), ctypes.c_uint(0)))
+
+
+@functools.cache
+def name_of_handle(handle: int) -> str:
+    """The registered name of an operator, whichever alias it was called by."""
+    name, count = ctypes.c_char_p(), ctypes.c_uint()
+    texts = [ctypes.byref(ctypes.c_char_p()) for _ in range(3)]
+    lists = [ctypes.byref(ctypes.POINTER(ctypes.c_char_p)()) for _ in range(3)]
+    check_call(
+        _LIB.MXSymbolGetAtomicSymbolInfo(
+            ctypes.c_void_p(handle),
+            ctypes.byref(name),
+            texts[0],
+            ctypes.byref(count),
+            *lists,
+            *texts[1:],
+        )
+    )
+    return (name.value or b"").decode()
+
+
+def registered_name(op: str) -> str | None:
+    try:
+        return name_of_handle(operator_handle(op))
+    except MXNetError:
+        return None

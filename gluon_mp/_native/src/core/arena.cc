@@ -1,0 +1,115 @@
+// Activations come and go at the same sizes every step. malloc would hand such large blocks back
+// to the kernel and fault them in again, so they are cut from huge-page regions that are kept.
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <map>
+#include <mutex>
+#include <new>
+
+#include "core/tensor.h"
+
+namespace gmp {
+
+#ifdef __SANITIZE_ADDRESS__
+
+std::shared_ptr<char> allocate(size_t bytes) {
+  void* block = nullptr;
+  if (posix_memalign(&block, 64, bytes + !bytes)) throw std::bad_alloc();
+  return {static_cast<char*>(block), std::free};
+}
+void release_free_memory() {}
+
+#else
+
+namespace {
+
+constexpr size_t kSmall = 64 << 10, kRegion = size_t{1} << 30, kPage = 4096;
+
+class Arena {
+ public:
+  // The lowest block that fits, which keeps the touched memory compact.
+  char* take(size_t bytes) {
+    std::lock_guard lock(mutex_);
+    for (size_t region = 0;; ++region) {
+      if (region == regions_.size()) grow(bytes);
+      auto& blocks = regions_[region].free;
+      for (auto [start, size] : blocks) {
+        if (size < bytes) continue;
+        blocks.erase(start);
+        if (size > bytes) blocks[start + bytes] = size - bytes;
+        return start;
+      }
+    }
+  }
+
+  void give(char* start, size_t bytes) {
+    std::lock_guard lock(mutex_);
+    for (Region& region : regions_) {
+      if (start < region.begin || start >= region.end) continue;
+      auto& blocks = region.free;
+      auto next = blocks.lower_bound(start);
+      if (next != blocks.end() && next->first == start + bytes) {
+        bytes += next->second;
+        next = blocks.erase(next);
+      }
+      if (next != blocks.begin() && std::prev(next)->first + std::prev(next)->second == start)
+        std::prev(next)->second += bytes;
+      else
+        blocks[start] = bytes;
+    }
+  }
+
+  void release() {
+    std::lock_guard lock(mutex_);
+    for (const Region& region : regions_)
+      for (auto [start, size] : region.free) {
+        const size_t skip = -reinterpret_cast<size_t>(start) % kPage;
+        if (size > skip) madvise(start + skip, (size - skip) / kPage * kPage, MADV_DONTNEED);
+      }
+  }
+
+ private:
+  struct Region {
+    char *begin, *end;
+    std::map<char*, size_t> free;
+  };
+
+  void grow(size_t needed) {
+    for (size_t bytes : {std::max(needed, kRegion), needed}) {
+      void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+      if (start == MAP_FAILED) continue;
+      madvise(start, bytes, MADV_HUGEPAGE);
+      char* begin = static_cast<char*>(start);
+      return regions_.push_back({begin, begin + bytes, {{begin, bytes}}});
+    }
+    throw std::bad_alloc();
+  }
+
+  std::mutex mutex_;
+  std::vector<Region> regions_;
+};
+
+// Never destroyed: MXNet's engine frees operators after static destructors have run.
+Arena& arena = *new Arena;
+
+}  // namespace
+
+std::shared_ptr<char> allocate(size_t bytes) {
+  bytes = round_up(bytes + !bytes, 64);
+  if (bytes >= kSmall) {
+    // An odd number of cache lines, so that tensors read side by side use different cache sets.
+    bytes = round_up(bytes, kPage) + 5 * 64;
+    return {arena.take(bytes), [bytes](char* block) { arena.give(block, bytes); }};
+  }
+  void* block = std::aligned_alloc(64, bytes);
+  if (!block) throw std::bad_alloc();
+  return {static_cast<char*>(block), std::free};
+}
+
+void release_free_memory() { arena.release(); }
+
+#endif
+
+}  // namespace gmp

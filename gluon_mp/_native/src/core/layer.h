@@ -1,0 +1,92 @@
+// The interface between a program and its operators.
+#pragma once
+
+#include <map>
+
+#include "core/tensor.h"
+
+namespace gmp {
+
+// An instruction's settings. Lists are written with commas.
+class Attrs {
+ public:
+  void set(const std::string& key, const std::string& value) { values_[key] = value; }
+  bool has(const std::string& key) const { return values_.count(key); }
+  const std::string& text(const std::string& key) const;
+  double number(const std::string& key, double otherwise = 0) const;
+  bool flag(const std::string& key) const { return number(key) != 0; }
+  Shape list(const std::string& key) const;
+
+ private:
+  std::map<std::string, std::string> values_;
+};
+
+// A fused ReLU or ReLU6: the range that the result is limited to.
+struct Bounds {
+  float low = -INFINITY, high = INFINITY;
+  float lowest_passed = low;  // `clip` passes the gradient at its bounds; ReLU does not at zero
+
+  Bounds() = default;
+  explicit Bounds(const Attrs& attrs)
+      : low(attrs.number("low", -INFINITY)), high(attrs.number("high", INFINITY)) {
+    if (attrs.flag("relu")) low = 0, lowest_passed = 0x1p-126f;
+  }
+  explicit operator bool() const { return low > -INFINITY || high < INFINITY; }
+  GMP_INLINE Vec apply(Vec v) const { return clamp(v, splat(low), splat(high)); }
+  // The gradient that passes back to v.
+  GMP_INLINE Vec pass(Vec v, Vec gradient) const {
+    return Vec(Ints(gradient) & ~((v < lowest_passed) | (v > high)));
+  }
+};
+
+using Tensors = std::vector<Tensor>;
+
+// The gradients of one layer's inputs.
+class Gradients {
+ public:
+  virtual bool wanted(size_t input) const = 0;
+  // Where to put a gradient; empty if it is not wanted. It may take over the memory of `spare`.
+  virtual Target target(size_t input, const Tensor& spare = {}) = 0;
+  // Hands over a finished gradient, without a copy where it can.
+  virtual void give(size_t input, const Tensor& gradient) = 0;
+};
+
+// One instruction in one run of a program. It may keep small results for its backward pass.
+class Layer {
+ public:
+  virtual ~Layer() = default;
+
+  // Checks the inputs' shapes, and returns the output's. It is called first, and once.
+  virtual Shape prepare(const std::vector<Shape>& inputs) = 0;
+  virtual void forward(const Tensors& in, const Tensor& out) = 0;
+  // Tensors that the layer does not keep arrive with a shape and a dtype only.
+  virtual void backward(const Tensors& in, const Tensor& out, const Tensor& gradient,
+                        Gradients& gradients) = 0;
+
+  virtual bool keeps_input(size_t) const { return false; }
+  virtual bool keeps_output() const { return false; }
+  // The output is the first input's memory under another shape.
+  virtual bool is_view() const { return false; }
+  // Running forward again from the first input costs less than keeping the output.
+  virtual bool is_cheap() const { return false; }
+  // The kernel that was chosen, for `amp.explain`.
+  virtual const char* kernel() const { return ""; }
+
+  bool recording = false;  // a backward pass may follow
+  bool repeated = false;   // forward has run before, so its side effects have happened
+  uint64_t seed = 0;
+};
+
+using LayerFactory = std::unique_ptr<Layer> (*)(const Attrs&);
+std::map<std::string, LayerFactory>& layer_factories();
+
+template <class L>
+struct Register {
+  explicit Register(const char* name) {
+    layer_factories()[name] = [](const Attrs& attrs) -> std::unique_ptr<Layer> {
+      return std::make_unique<L>(attrs);
+    };
+  }
+};
+
+}  // namespace gmp

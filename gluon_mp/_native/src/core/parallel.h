@@ -1,0 +1,81 @@
+// Loops on OpenMP's threads, whose number MXNet sets.
+// No result depends on which thread ran what, so a fixed thread count gives fixed bits.
+#pragma once
+
+#include <omp.h>
+
+#include <algorithm>
+
+#include "core/tensor.h"
+
+namespace gmp {
+
+// Small gradients reach fp32's denormals, which cost some CPUs a hundred cycles each.
+class FlushDenormals {
+ public:
+  FlushDenormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  unsigned saved_;
+};
+
+inline i64 thread_count() { return omp_get_max_threads(); }
+
+// Calls f(task, thread) for each task in [0, n).
+template <class F>
+void parallel_tasks(i64 n, F&& f) {
+  if (n == 1) {
+    FlushDenormals flush;
+    return f(i64{0}, i64{0});
+  }
+#pragma omp parallel
+  {
+    FlushDenormals flush;
+#pragma omp for schedule(dynamic) nowait
+    for (i64 task = 0; task < n; ++task) f(task, i64{omp_get_thread_num()});
+  }
+}
+
+// Into how many parts n items of `cost` elements each are worth splitting.
+inline i64 part_count(i64 n, i64 cost) {
+  return std::max<i64>(1, std::min({thread_count(), n, n * cost / 16384}));
+}
+
+// Calls f(begin, end, part) over [0, n).
+template <class F>
+void parallel_parts(i64 n, i64 cost, F&& f) {
+  const i64 parts = part_count(n, cost);
+  parallel_tasks(parts, [&](i64 part, i64) { f(n * part / parts, n * (part + 1) / parts, part); });
+}
+
+// Calls f(offset, count) over [0, n), with at most kChunk elements a call.
+template <class F>
+void parallel_chunks(i64 n, F&& f) {
+  parallel_parts(ceil_div(n, kChunk), kChunk, [&](i64 begin, i64 end, i64) {
+    for (i64 at = begin * kChunk; at < end * kChunk; at += kChunk) f(at, std::min(kChunk, n - at));
+  });
+}
+
+// A private fp32 buffer for each thread, part or task.
+class Scratch {
+ public:
+  explicit Scratch(i64 floats, i64 count = thread_count())
+      : stride_(round_up(floats, 16) + 16), count_(count), all_(Tensor::empty({count, stride_})) {}
+  float* operator[](i64 index) const { return all_.as() + index * stride_; }
+
+  void clear() const { std::fill_n(all_.as(), all_.size(), 0.f); }
+  // Adds every buffer to the first, and returns it.
+  float* total() const {
+    for (i64 part = 1; part < count_; ++part)
+      for (i64 i = 0; i < stride_; i += kLanes)
+        store(all_.as() + i, load(all_.as() + i) + load((*this)[part] + i));
+    return all_.as();
+  }
+
+ private:
+  i64 stride_, count_;
+  Tensor all_;
+};
+
+}  // namespace gmp

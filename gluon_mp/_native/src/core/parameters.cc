@@ -1,0 +1,81 @@
+#include "core/parameters.h"
+
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <unordered_map>
+
+namespace gmp {
+namespace {
+
+constexpr size_t kLayoutsPerWeight = 4;
+
+struct Buffer {
+  int registrations = 0;
+  bool accumulates = false;
+  uint64_t stamp = 0;
+  std::map<std::string, Tensor> layouts;
+};
+
+std::mutex mutex;
+auto& buffers = *new std::unordered_map<const void*, Buffer>;
+std::atomic<i64> casts{0};
+
+// Inside `mx.engine.bulk`, a write does not reach the version until the whole bulk has run, so a
+// sample of the values is mixed in.
+uint64_t stamp_of(const Tensor& weight) {
+  const i64 size = weight.size(), step = size / 16 + 1;
+  uint64_t stamp = weight.version;
+  for (i64 i = 0; i < size; i += step)
+    stamp = stamp * 0x100000001b3 + read<uint16_t>(weight.data + i * width(weight.dtype));
+  return stamp;
+}
+
+}  // namespace
+
+Tensor cached_weight(const Tensor& weight, const std::string& layout,
+                     const std::function<Tensor()>& make) {
+  const std::string key = layout + describe(weight.shape);
+  const uint64_t stamp = stamp_of(weight);
+  {
+    std::lock_guard lock(mutex);
+    if (auto found = buffers.find(weight.data); found != buffers.end()) {
+      Buffer& buffer = found->second;
+      if (buffer.stamp != stamp) buffer.layouts.clear();
+      buffer.stamp = stamp;
+      if (auto kept = buffer.layouts.find(key); kept != buffer.layouts.end()) return kept->second;
+    }
+  }
+  Tensor made = make();
+  ++casts;
+  std::lock_guard lock(mutex);
+  if (auto found = buffers.find(weight.data); found != buffers.end()) {
+    auto& layouts = found->second.layouts;
+    if (layouts.size() >= kLayoutsPerWeight) layouts.clear();
+    layouts[key] = made;
+  }
+  return made;
+}
+
+bool accumulates(const void* gradient) {
+  std::lock_guard lock(mutex);
+  const auto found = buffers.find(gradient);
+  return found != buffers.end() && found->second.accumulates;
+}
+
+GMP_EXPORT void gmp_register_buffer(const void* data, int accumulates) {
+  std::lock_guard lock(mutex);
+  ++buffers[data].registrations;
+  buffers[data].accumulates = accumulates;
+}
+
+GMP_EXPORT void gmp_forget_buffer(const void* data) {
+  std::lock_guard lock(mutex);
+  if (--buffers[data].registrations <= 0) buffers.erase(data);
+}
+
+GMP_EXPORT i64 gmp_weight_casts() { return casts; }
+
+GMP_EXPORT void gmp_release_memory() { release_free_memory(); }
+
+}  // namespace gmp

@@ -1,0 +1,75 @@
+// A program is a run of native layers that MXNet sees as one operator. Running its own backward
+// pass lets it sum gradients in place and free activations early, which MXNet's ABI cannot.
+#pragma once
+
+#include "core/layer.h"
+
+namespace gmp {
+
+// Values are numbered: the program's inputs first, then each instruction's result.
+struct Instruction {
+  std::string op, name;
+  int dtype;
+  Shape inputs;
+  Attrs attrs;
+};
+
+struct Program {
+  size_t input_count;
+  Shape outputs;
+  Shape mutated;    // inputs that are written to
+  Shape trainable;  // inputs whose gradient is wanted
+  bool ticket;      // a last output identifies the run, so that later programs can post to it
+  bool random;      // it draws a seed from MXNet's generator
+  std::vector<Instruction> instructions;
+
+  // Lines of `key=value` words: the header, then an instruction a line. See program.py.
+  static std::shared_ptr<const Program> parse(const std::string& text);
+  size_t output_count() const { return outputs.size() + ticket; }
+};
+
+// One forward pass of a program, and the backward passes through it.
+class Run {
+ public:
+  Run(std::shared_ptr<const Program> program, const std::vector<Shape>& input_shapes);
+  ~Run();
+
+  const Program& program() const { return *program_; }
+  const Shape& input_shape(size_t i) const { return values_[i].tensor.shape; }
+  Shape output_shape(size_t i) const;
+
+  void forward(const Tensors& inputs, const Tensors& outputs, uint64_t seed);
+  void backward(const Tensors& output_gradients, const Tensors& inputs, const Tensors& outputs,
+                const Tensors& input_gradients);
+
+  // Adds to the gradient of the first output of the run that wrote `ticket`.
+  static void post(uint64_t ticket, const Tensor& gradient);
+
+ private:
+  struct Value {
+    Tensor tensor;
+    bool wants_gradient = false;
+    bool kept = false;  // stays in memory for the backward pass
+    i64 last_use = -1;
+    Tensor gradient;
+    bool gradient_written = false;
+  };
+  class InputGradients;
+
+  void plan();
+  void evaluate(const Tensors& outputs);
+  void compute(size_t step, const Tensor& into);
+  void restore(i64 value);
+  Tensors inputs_of(size_t step) const;
+  Target gradient_target(Value& value, const Tensor& spare);
+  void give_gradient(Value& value, const Tensor& gradient);
+
+  std::shared_ptr<const Program> program_;
+  std::vector<std::unique_ptr<Layer>> layers_;
+  std::vector<Value> values_;
+  bool spent_ = false;  // a backward pass has freed the kept values
+  uint64_t ticket_ = 0;
+  Tensors posted_;
+};
+
+}  // namespace gmp

@@ -1,0 +1,238 @@
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+
+#include "core/parameters.h"
+#include "core/program.h"
+#include "core/trace.h"
+
+namespace gmp {
+namespace {
+
+std::mutex tickets_mutex;
+auto& tickets = *new std::unordered_map<uint64_t, Run*>;
+uint64_t last_ticket = 0;
+
+void drop(Tensor& tensor) {
+  tensor.data = nullptr;
+  tensor.owner.reset();
+}
+
+}  // namespace
+
+class Run::InputGradients : public Gradients {
+ public:
+  InputGradients(Run& run, const Shape& inputs) : run_(run), inputs_(inputs) {}
+
+  bool wanted(size_t input) const override {
+    return input < inputs_.size() && value(input).wants_gradient;
+  }
+  Target target(size_t input, const Tensor& spare) override {
+    return wanted(input) ? run_.gradient_target(value(input), spare) : Target{};
+  }
+  void give(size_t input, const Tensor& gradient) override {
+    if (wanted(input)) run_.give_gradient(value(input), gradient);
+  }
+
+ private:
+  Value& value(size_t input) const { return run_.values_[inputs_[input]]; }
+
+  Run& run_;
+  const Shape& inputs_;
+};
+
+Run::Run(std::shared_ptr<const Program> program, const std::vector<Shape>& input_shapes)
+    : program_(std::move(program)) {
+  values_.reserve(input_shapes.size() + program_->instructions.size());
+  for (const Shape& shape : input_shapes) values_.emplace_back().tensor.shape = shape;
+  for (i64 input : program_->trainable) values_.at(input).wants_gradient = true;
+  for (const Instruction& instruction : program_->instructions) {
+    Value result;
+    std::vector<Shape> shapes;
+    for (i64 input : instruction.inputs) {
+      shapes.push_back(values_.at(input).tensor.shape);
+      result.wants_gradient |= values_[input].wants_gradient;
+      values_[input].last_use = layers_.size();
+    }
+    try {
+      layers_.push_back(layer_factories().at(instruction.op)(instruction.attrs));
+      layers_.back()->recording = result.wants_gradient;
+      result.tensor.shape = layers_.back()->prepare(shapes);
+    } catch (const std::exception& error) {
+      throw std::invalid_argument(instruction.name + ": " + error.what());
+    }
+    result.tensor.dtype = instruction.dtype;
+    values_.push_back(std::move(result));
+  }
+  plan();
+}
+
+Run::~Run() {
+  std::lock_guard lock(tickets_mutex);
+  tickets.erase(ticket_);
+}
+
+Shape Run::output_shape(size_t i) const {
+  if (i == program_->outputs.size()) return {sizeof ticket_ / sizeof(float)};
+  return values_[program_->outputs[i]].tensor.shape;
+}
+
+// Decides which values stay in memory between the passes. Views and cheap results do not: their
+// source does.
+void Run::plan() {
+  for (size_t step = layers_.size(); step-- > 0;) {
+    const Layer& layer = *layers_[step];
+    const Shape& inputs = program_->instructions[step].inputs;
+    Value& result = values_[program_->input_count + step];
+    if (layer.recording) {
+      result.kept |= layer.keeps_output();
+      for (size_t i = 0; i < inputs.size(); ++i) values_[inputs[i]].kept |= layer.keeps_input(i);
+    }
+    const bool source_is_free =
+        values_[inputs[0]].kept || size_t(inputs[0]) < program_->input_count;
+    if (result.kept && (layer.is_view() || (layer.is_cheap() && source_is_free))) {
+      result.kept = false;
+      values_[inputs[0]].kept = true;
+      if (!layer.is_view())
+        for (i64 input : inputs) values_[input].kept = true;
+    }
+  }
+}
+
+Tensors Run::inputs_of(size_t step) const {
+  Tensors inputs;
+  for (i64 input : program_->instructions[step].inputs) inputs.push_back(values_[input].tensor);
+  return inputs;
+}
+
+void Run::compute(size_t step, const Tensor& into) {
+  Layer& layer = *layers_[step];
+  const Timer timer(program_->instructions[step], layer, layer.repeated ? "backward" : "forward");
+  Tensor& result = values_[program_->input_count + step].tensor;
+  const Tensors inputs = inputs_of(step);
+  if (layer.is_view()) {
+    result = inputs[0].view(result.shape);
+    if (into) copy(result, {into});
+  } else {
+    result = into ? into : Tensor::empty(result.shape, result.dtype);
+  }
+  layer.forward(inputs, result);
+  layer.repeated = true;
+}
+
+void Run::evaluate(const Tensors& outputs) {
+  const size_t first = program_->input_count;
+  Tensors destinations(layers_.size());
+  for (size_t i = 0; i < std::min(outputs.size(), program_->outputs.size()); ++i)
+    destinations[program_->outputs[i] - first] = outputs[i];
+  for (size_t step = 0; step < layers_.size(); ++step) {
+    compute(step, destinations[step]);
+    for (i64 input : program_->instructions[step].inputs) {
+      Value& value = values_[input];
+      if (size_t(input) >= first && value.last_use == i64(step) && !value.kept) drop(value.tensor);
+    }
+  }
+  // MXNet may move its arrays before the backward pass, which gets them anew.
+  for (size_t i = first; i < values_.size(); ++i)
+    if (!values_[i].kept || !values_[i].tensor.owner) drop(values_[i].tensor);
+  spent_ = false;
+}
+
+void Run::forward(const Tensors& inputs, const Tensors& outputs, uint64_t seed) {
+  for (size_t i = 0; i < inputs.size(); ++i) values_[i].tensor = inputs[i];
+  for (size_t step = 0; step < layers_.size(); ++step) {
+    layers_[step]->seed = seed + step;
+    layers_[step]->repeated = false;
+    drop(values_[inputs.size() + step].tensor);
+  }
+  evaluate(outputs);
+  if (program_->ticket) {
+    std::lock_guard lock(tickets_mutex);
+    if (!ticket_) tickets[ticket_ = ++last_ticket] = this;
+    std::memcpy(outputs.back().data, &ticket_, sizeof ticket_);
+  }
+}
+
+void Run::post(uint64_t ticket, const Tensor& gradient) {
+  std::lock_guard lock(tickets_mutex);
+  const auto found = tickets.find(ticket);
+  // The producer's graph was freed by an earlier backward pass: the gradient ends here.
+  if (found == tickets.end()) return;
+  Tensor own = gradient;
+  if (!own.owner) copy(gradient, {own = Tensor::empty(gradient.shape, gradient.dtype)});
+  found->second->posted_.push_back(own);
+}
+
+void Run::restore(i64 value) {
+  if (values_[value].tensor) return;
+  const size_t step = value - program_->input_count;
+  const Shape& inputs = program_->instructions[step].inputs;
+  for (size_t i = 0; i < (layers_[step]->is_view() ? 1 : inputs.size()); ++i) restore(inputs[i]);
+  compute(step, {});
+}
+
+Target Run::gradient_target(Value& value, const Tensor& spare) {
+  const Tensor& like = value.tensor;
+  const bool is_input = size_t(&value - values_.data()) < program_->input_count;
+  if (!value.gradient) {
+    const bool fits =
+        spare.owner.use_count() == 1 && spare.dtype == like.dtype && spare.size() == like.size();
+    value.gradient = fits ? spare.view(like.shape) : Tensor::empty(like.shape, like.dtype);
+  } else if (!is_input && value.gradient.owner.use_count() != 1) {
+    const Tensor shared = std::exchange(value.gradient, Tensor::empty(like.shape, like.dtype));
+    copy(shared, {value.gradient});
+  }
+  return {value.gradient, std::exchange(value.gradient_written, true)};
+}
+
+void Run::give_gradient(Value& value, const Tensor& gradient) {
+  if (value.gradient || gradient.dtype != value.tensor.dtype)
+    return copy(gradient, gradient_target(value, {}));
+  value.gradient = gradient.view(value.tensor.shape);
+  value.gradient_written = true;
+}
+
+void Run::backward(const Tensors& output_gradients, const Tensors& inputs, const Tensors& outputs,
+                   const Tensors& input_gradients) {
+  const size_t first = program_->input_count;
+  for (size_t i = 0; i < first; ++i) {
+    values_[i].tensor = inputs[i];
+    values_[i].gradient = input_gradients[i];
+    values_[i].gradient_written = accumulates(input_gradients[i].data);
+  }
+  if (spent_) evaluate({});  // retain_graph=True: the values are made again, not kept in case
+  spent_ = true;
+  {
+    std::lock_guard lock(tickets_mutex);
+    for (const Tensor& gradient : std::exchange(posted_, {}))
+      give_gradient(values_[program_->outputs[0]], gradient);
+  }
+  for (size_t i = 0; i < program_->outputs.size(); ++i) {
+    Value& value = values_[program_->outputs[i]];
+    value.tensor = outputs[i];
+    if (value.wants_gradient) give_gradient(value, output_gradients[i]);
+  }
+  for (size_t step = layers_.size(); step-- > 0;) {
+    const Instruction& instruction = program_->instructions[step];
+    Layer& layer = *layers_[step];
+    Value& result = values_[first + step];
+    const Tensor gradient = std::exchange(result.gradient, {});
+    result.gradient_written = false;
+    if (gradient && result.wants_gradient) {
+      for (size_t i = 0; i < instruction.inputs.size(); ++i)
+        if (layer.keeps_input(i)) restore(instruction.inputs[i]);
+      if (layer.keeps_output()) restore(first + step);
+      const Timer timer(instruction, layer, "backward");
+      InputGradients gradients(*this, instruction.inputs);
+      layer.backward(inputs_of(step), result.tensor, gradient, gradients);
+    }
+    drop(result.tensor);
+  }
+  for (size_t i = 0; i < first; ++i) {
+    const Tensor& gradient = input_gradients[i];
+    if (values_[i].wants_gradient && !values_[i].gradient_written)
+      std::memset(gradient.data, 0, gradient.size() * width(gradient.dtype));
+  }
+}
+
+}  // namespace gmp

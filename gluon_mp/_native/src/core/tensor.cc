@@ -1,0 +1,161 @@
+#include "core/tensor.h"
+
+#include "core/parallel.h"
+
+namespace gmp {
+namespace {
+
+template <class T>
+GMP_INLINE void widen(const T* from, i64 n, float* to) {
+  if (n < kLanes) return store_part(to, load_part(from, n), n);
+  for (i64 i = 0; i + kLanes < n; i += kLanes) store(to + i, load(from + i));
+  store(to + n - kLanes, load(from + n - kLanes));
+}
+
+GMP_INLINE void transpose_lanes(Vec (&v)[kLanes]) {
+  Vec pairs[kLanes], quads[kLanes];
+#pragma GCC unroll 4
+  for (int i = 0; i < kLanes; i += 2) {
+    pairs[i] = __builtin_shuffle(v[i], v[i + 1], Ints{0, 8, 1, 9, 4, 12, 5, 13});
+    pairs[i + 1] = __builtin_shuffle(v[i], v[i + 1], Ints{2, 10, 3, 11, 6, 14, 7, 15});
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    const int from = i / 2 * 4 + i % 2;
+    quads[2 * i] = __builtin_shuffle(pairs[from], pairs[from + 2], Ints{0, 1, 8, 9, 4, 5, 12, 13});
+    quads[2 * i + 1] =
+        __builtin_shuffle(pairs[from], pairs[from + 2], Ints{2, 3, 10, 11, 6, 7, 14, 15});
+  }
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) {
+    v[i] = __builtin_shuffle(quads[i], quads[i + 4], Ints{0, 1, 2, 3, 8, 9, 10, 11});
+    v[i + 4] = __builtin_shuffle(quads[i], quads[i + 4], Ints{4, 5, 6, 7, 12, 13, 14, 15});
+  }
+}
+
+}  // namespace
+
+i64 product(const Shape& shape, size_t begin, size_t end) {
+  i64 result = 1;
+  for (size_t i = begin; i < std::min(end, shape.size()); ++i) result *= shape[i];
+  return result;
+}
+
+std::string describe(const Shape& shape) {
+  std::string text;
+  for (i64 size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "(" + text + ")";
+}
+
+void require_shape(const Shape& actual, const Shape& expected, const char* what) {
+  if (actual != expected)
+    throw std::invalid_argument(std::string(what) + " has shape " + describe(actual) + " where " +
+                                describe(expected) + " is needed");
+}
+
+Tensor Tensor::empty(Shape shape, int dtype) {
+  auto owner = allocate(product(shape) * width(dtype));
+  return {std::move(shape), dtype, owner.get(), owner};
+}
+
+Tensor Tensor::zeros(Shape shape, int dtype) {
+  Tensor tensor = empty(std::move(shape), dtype);
+  std::memset(tensor.data, 0, tensor.size() * width(dtype));
+  return tensor;
+}
+
+Tensor Tensor::view(Shape new_shape) const {
+  return {std::move(new_shape), dtype, data, owner, version};
+}
+
+void Tensor::read(i64 offset, i64 n, float* out) const { read_rows(offset, 0, 1, n, out, 0); }
+
+void Tensor::read_rows(i64 offset, i64 stride, i64 rows, i64 n, float* out, i64 out_stride) const {
+  with_type(dtype, [&](auto tag) {
+    const auto* from = as<decltype(tag)>() + offset;
+    // Short rows that lie far apart defeat the hardware's prefetcher.
+    const i64 ahead = stride > n ? std::min<i64>(n * sizeof tag, 512) : 0;
+    for (i64 row = 0; row < rows; ++row, from += stride) {
+      if (row + 8 < rows)
+        for (i64 byte = 0; byte < ahead; byte += 64)
+          __builtin_prefetch(reinterpret_cast<const char*>(from + 8 * stride) + byte);
+      widen(from, n, out + row * out_stride);
+    }
+  });
+}
+
+const float* Tensor::peek(i64 offset, i64 n, float* buffer) const {
+  if (dtype == kF32) return as() + offset;
+  read(offset, n, buffer);
+  return buffer;
+}
+
+void Target::write(i64 offset, i64 n, const float* values) const {
+  with_type(tensor.dtype, [&](auto tag) {
+    auto* to = tensor.as<decltype(tag)>() + offset;
+    if (add)
+      for_lanes(n, [=](i64 i, i64 m) { store(to + i, load(to + i, m) + load(values + i, m), m); });
+    else
+      for_lanes(n, [=](i64 i, i64 m) { store(to + i, load(values + i, m), m); });
+  });
+}
+
+void copy(const Tensor& from, const Target& to) {
+  parallel_chunks(from.size(), [&](i64 at, i64 n) {
+    float buffer[kChunk];
+    const i64 bytes = width(from.dtype);
+    if (from.dtype == to.tensor.dtype && !to.add)
+      std::memmove(to.tensor.data + at * bytes, from.data + at * bytes, n * bytes);
+    else
+      to.write(at, n, from.peek(at, n, buffer));
+  });
+}
+
+Tensor converted(const Tensor& tensor, int dtype) {
+  if (tensor.dtype == dtype) return tensor;
+  Tensor result = Tensor::empty(tensor.shape, dtype);
+  copy(tensor, {result});
+  return result;
+}
+
+void transpose_block(const float* from, i64 from_stride, float* to, i64 to_stride, i64 rows,
+                     i64 columns) {
+  for (i64 row = 0; row < rows; row += kLanes)
+    for (i64 column = 0; column < columns; column += kLanes) {
+      Vec v[kLanes];
+#pragma GCC unroll 8
+      for (int i = 0; i < kLanes; ++i) v[i] = load(from + (row + i) * from_stride + column);
+      transpose_lanes(v);
+#pragma GCC unroll 8
+      for (int i = 0; i < kLanes; ++i) store(to + (column + i) * to_stride + row, v[i]);
+    }
+}
+
+void transpose(const Tensor& from, Strides from_strides, const Target& to, Strides to_strides,
+               i64 batch, i64 rows, i64 columns) {
+  constexpr i64 kSide = 64;
+  const i64 down = ceil_div(rows, kSide), across = ceil_div(columns, kSide);
+  const i64 cost = std::min(rows, kSide) * std::min(columns, kSide);
+  parallel_parts(batch * down * across, cost, [&](i64 begin, i64 end, i64) {
+    alignas(64) float in[kSide * kSide] = {}, out[kSide * kSide], dense[kSide * kLanes + kLanes];
+    for (i64 tile = begin; tile < end; ++tile) {
+      const i64 b = tile / (down * across);
+      const i64 row = tile / across % down * kSide, column = tile % across * kSide;
+      const i64 height = std::min(kSide, rows - row), length = std::min(kSide, columns - column);
+      const i64 source = b * from_strides.batch + row * from_strides.row + column;
+      const i64 target = b * to_strides.batch + column * to_strides.row + row;
+      from.read_rows(source, from_strides.row, height, length, in, kSide);
+      transpose_block(in, kSide, out, kSide, height, length);
+      if (to_strides.row == height && height < kLanes) {
+        // Rows as narrow as an image's three channels are joined, and written as one.
+        for (i64 i = 0; i < length; ++i) store(dense + i * height, load(out + i * kSide));
+        to.write(target, length * height, dense);
+      } else {
+        for (i64 i = 0; i < length; ++i)
+          to.write(target + i * to_strides.row, height, out + i * kSide);
+      }
+    }
+  });
+}
+
+}  // namespace gmp

@@ -1,0 +1,22 @@
+// Times each layer while `amp.explain` asks for it.
+#pragma once
+
+#include <chrono>
+
+#include "core/program.h"
+
+namespace gmp {
+
+class Timer {
+ public:
+  Timer(const Instruction& instruction, const Layer& layer, const char* pass);
+  ~Timer();
+
+ private:
+  const Instruction& instruction_;
+  const Layer& layer_;
+  const char* pass_;
+  std::chrono::steady_clock::time_point start_;
+};
+
+}  // namespace gmp

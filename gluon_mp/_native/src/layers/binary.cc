@@ -1,0 +1,130 @@
+// Sums, differences and products of two tensors, with broadcasting and in any dtypes.
+#include "core/layer.h"
+#include "core/parallel.h"
+
+namespace gmp {
+namespace {
+
+class Binary : public Layer {
+ public:
+  explicit Binary(const Attrs& attrs)
+      : multiplies_(attrs.flag("multiply")),
+        broadcasts_(attrs.flag("broadcast")),
+        sign_(attrs.flag("subtract") ? -1 : 1) {}
+
+  Shape prepare(const std::vector<Shape>& in) override {
+    if (!broadcasts_) require_shape(in[1], in[0], "the second operand");
+    const size_t rank = std::max(in[0].size(), in[1].size());
+    Shape out(rank);
+    i64 strides[2] = {1, 1};
+    for (size_t back = 0; back < rank; ++back) {
+      const auto size_of = [&](const Shape& s) { return back < s.size() ? s.rbegin()[back] : 1; };
+      const i64 a = size_of(in[0]), b = size_of(in[1]), size = out.rbegin()[back] = a == 1 ? b : a;
+      if (b != 1 && b != size)
+        throw std::invalid_argument("shapes " + describe(in[0]) + " and " + describe(in[1]) +
+                                    " do not broadcast");
+      if (size == 1) continue;
+      const Axis axis{size, {a == 1 ? 0 : strides[0], b == 1 ? 0 : strides[1]}};
+      if (!axes_.empty() && !axes_.back().stride[0] == !axis.stride[0] &&
+          !axes_.back().stride[1] == !axis.stride[1])
+        axes_.back().size *= size;
+      else
+        axes_.push_back(axis);
+      strides[0] *= a, strides[1] *= b;
+    }
+    if (axes_.empty()) axes_.push_back({1, {1, 1}});
+    size_ = product(out);
+    return out;
+  }
+  bool keeps_input(size_t) const override { return multiplies_; }
+  bool is_cheap() const override { return multiplies_; }
+
+  void forward(const Tensors& in, const Tensor& out) override {
+    const Target to{out};
+    for_runs([&](i64 at, i64 n, const i64* offsets, i64) {
+      float left[kChunk], right[kChunk];
+      const float *a = operand(in, 0, offsets, n, left), *b = operand(in, 1, offsets, n, right);
+      for_lanes(n, [&, multiplies = multiplies_, sign = sign_](i64 i, i64 m) {
+        const Vec x = load(a + i, m), y = load(b + i, m);
+        store(left + i, multiplies ? x * y : x + sign * y);
+      });
+      to.write(at, n, left);
+    });
+  }
+
+  void backward(const Tensors& in, const Tensor&, const Tensor& gradient,
+                Gradients& gradients) override {
+    for (int side = 0; side < 2; ++side) {
+      if (!gradients.wanted(side)) continue;
+      const float sign = side ? sign_ : 1;
+      const bool reduces = in[side].size() != size_;
+      if (!multiplies_ && !reduces && sign > 0) {
+        gradients.give(side, gradient);
+        continue;
+      }
+      const Target to = gradients.target(side);
+      const Scratch sums(reduces ? in[side].size() : 0, part_count(run_count(), run_length()));
+      sums.clear();
+      for_runs([&](i64 at, i64 n, const i64* offsets, i64 part) {
+        float terms[kChunk], buffer[kChunk];
+        const float* dy = gradient.peek(at, n, terms);
+        const float* other = multiplies_ ? operand(in, 1 - side, offsets, n, buffer) : nullptr;
+        Vec total = {};
+        for_lanes(n, [&](i64 i, i64 m) {
+          const Vec term = load(dy + i, m) * (other ? load(other + i, m) : splat(sign));
+          store(terms + i, term);
+          total += term;
+        });
+        if (!reduces) return to.write(at, n, terms);
+        float* own = sums[part] + offsets[side];
+        if (!axes_[0].stride[side]) return void(*own += sum(total));
+        for_lanes(n, [&](i64 i, i64 m) { store(own + i, load(own + i, m) + load(terms + i), m); });
+      });
+      if (reduces) to.write(0, in[side].size(), sums.total());
+    }
+  }
+
+ private:
+  struct Axis {
+    i64 size, stride[2];  // a stride of zero repeats the operand
+  };
+
+  i64 run_length() const { return std::min(axes_[0].size, kChunk); }
+  i64 run_count() const {
+    return size_ ? size_ / axes_[0].size * ceil_div(axes_[0].size, kChunk) : 0;
+  }
+
+  // Calls f(output offset, count, the operands' offsets, part) for runs along the innermost axis.
+  template <class F>
+  void for_runs(F&& f) const {
+    const i64 length = axes_[0].size, runs_in_row = ceil_div(length, kChunk);
+    parallel_parts(run_count(), run_length(), [&](i64 begin, i64 end, i64 part) {
+      for (i64 run = begin; run < end; ++run) {
+        const i64 row = run / runs_in_row, start = run % runs_in_row * kChunk;
+        i64 offsets[2] = {start * axes_[0].stride[0], start * axes_[0].stride[1]}, rest = row;
+        for (size_t a = 1; a < axes_.size(); rest /= axes_[a++].size)
+          for (int side = 0; side < 2; ++side)
+            offsets[side] += rest % axes_[a].size * axes_[a].stride[side];
+        f(row * length + start, std::min(kChunk, length - start), offsets, part);
+      }
+    });
+  }
+
+  const float* operand(const Tensors& in, int side, const i64* offsets, i64 n,
+                       float* buffer) const {
+    if (axes_[0].stride[side]) return in[side].peek(offsets[side], n, buffer);
+    const Vec value = splat(*in[side].peek(offsets[side], 1, buffer));
+    for (i64 i = 0; i < n; i += kLanes) store(buffer + i, value);
+    return buffer;
+  }
+
+  bool multiplies_, broadcasts_;
+  float sign_;
+  std::vector<Axis> axes_;  // innermost first, with neighbours that repeat alike merged
+  i64 size_ = 0;
+};
+
+const Register<Binary> binary("binary");
+
+}  // namespace
+}  // namespace gmp

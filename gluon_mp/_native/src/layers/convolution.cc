@@ -1,0 +1,162 @@
+// Convolution and transposed convolution, with what inference can fold into them.
+#include <string_view>
+
+#include "core/parameters.h"
+#include "layers/channels.h"
+#include "math/products.h"
+
+namespace gmp {
+namespace {
+
+Triple triple(const Shape& values, i64 otherwise) {
+  Triple result{otherwise, otherwise, otherwise};
+  std::copy(values.begin(), values.end(), result.end() - values.size());
+  return result;
+}
+
+// How many groups to run as one. A group narrower than a vector unit wastes most of it, and
+// several such groups cost no more as one whose weight is block-diagonal.
+i64 groups_to_merge(const ConvShape& s) {
+  i64 merged = s.is_depthwise() ? 1 : std::max<i64>(1, 16 / std::max(s.group_in(), s.group_out()));
+  while (s.groups % merged) --merged;
+  return merged;
+}
+
+// Inputs: data, weight, then as flagged a bias, a BatchNorm's four parameters and a residual.
+// A transposed convolution is the backward pass of the convolution that `shape_` describes.
+class Convolution : public Layer {
+ public:
+  explicit Convolution(const Attrs& attrs)
+      : attrs_(attrs),
+        bounds_(attrs),
+        transposed_(attrs.flag("transposed")),
+        has_bias_(attrs.flag("bias")),
+        has_norm_(attrs.has("eps")) {}
+
+  Shape prepare(const std::vector<Shape>& in) override {
+    const Shape &x = in[0], kernel = attrs_.list("kernel");
+    require(x.size() == kernel.size() + 2, "the input's rank does not suit the kernel");
+    const i64 filters = attrs_.number("filters");
+    const Triple size = triple({x.begin() + 1, x.end() - 1}, 1),
+                 extra = triple(attrs_.list("adj"), 0);
+    ConvShape& s = shape_ = {x[0],
+                             x.back(),
+                             filters,
+                             i64(attrs_.number("groups")),
+                             size,
+                             {},
+                             triple(kernel, 1),
+                             triple(attrs_.list("stride"), 1),
+                             triple(attrs_.list("pad"), 0),
+                             triple(attrs_.list("dilate"), 1)};
+    Shape out{x[0]};
+    for (size_t axis = 0; axis < 3; ++axis) {
+      const i64 overhang = (s.kernel[axis] - 1) * s.dilation[axis] + 1 - 2 * s.pad[axis];
+      require(transposed_ || size[axis] >= overhang, "the kernel is larger than the padded input");
+      s.out[axis] = transposed_ ? (size[axis] - 1) * s.stride[axis] + overhang + extra[axis]
+                                : (size[axis] - overhang) / s.stride[axis] + 1;
+      require(s.out[axis] > 0, "the output would be empty");
+      if (axis + kernel.size() >= 3) out.push_back(s.out[axis]);
+    }
+    out.push_back(filters);
+    if (transposed_) std::swap(s.in, s.out), std::swap(s.in_channels, s.out_channels);
+    require(s.in_channels % s.groups == 0 && s.out_channels % s.groups == 0,
+            "the channels do not divide into the groups");
+    Shape weight{s.out_channels, s.group_in()};
+    weight.insert(weight.end(), kernel.begin(), kernel.end());
+    require_shape(in[1], weight, "for this input, the weight");
+    for (size_t i = 2; i < in.size(); ++i)
+      require_shape(in[i], i == residual() ? out : Shape{filters}, "a bias or a residual");
+    merged_ = groups_to_merge(s);
+    s.groups /= merged_;
+    return out;
+  }
+  bool keeps_input(size_t i) const override { return i == 0 && attrs_.flag("trains_weight"); }
+  bool keeps_output() const override { return bool(bounds_); }
+  const char* kernel() const override { return convolver_ ? convolver_->name() : ""; }
+
+  void forward(const Tensors& in, const Tensor& out) override {
+    convolver_ = make_convolver(shape_, out.dtype, !recording && !transposed_);
+    std::vector<float> bias, scale;
+    if (has_bias_) bias = rounded_bias(in[2], out.dtype);
+    if (has_norm_) fold_norm(&in[2 + has_bias_], bias, scale);
+    const std::string_view scale_bytes(reinterpret_cast<char*>(scale.data()),
+                                       scale.size() * sizeof(float));
+    const Shape variant{out.dtype, merged_, i64(std::hash<std::string_view>()(scale_bytes))};
+    packed_ = cached_weight(in[1], convolver_->layout() + describe(variant), [&] {
+      return convolver_->pack(has_norm_ || merged_ > 1 ? expanded(in[1], scale) : in[1]);
+    });
+    const Epilogue epilogue{bias.empty() ? nullptr : bias.data(),
+                            in.size() > residual() ? in[residual()] : Tensor{}, bounds_};
+    if (transposed_)
+      convolver_->backward_data(in[0], packed_, out, epilogue);
+    else
+      convolver_->forward(in[0], packed_, out, epilogue);
+    if (!recording) packed_ = {};
+  }
+
+  void backward(const Tensors& in, const Tensor& out, const Tensor& gradient,
+                Gradients& gradients) override {
+    const Tensor dy = bounds_ ? through_relu(bounds_, out, gradient) : gradient;
+    if (has_bias_) sum_rows(dy, gradients.target(2));
+    if (const Target dw = gradients.target(1)) {
+      const Target wide = merged_ > 1 ? Target{Tensor::empty(expanded_shape())} : dw;
+      convolver_->backward_weight(transposed_ ? dy : in[0], transposed_ ? in[0] : dy, wide);
+      if (merged_ > 1)
+        for (i64 row = 0; row < shape_.out_channels; ++row)
+          dw.write(row * row_length(), row_length(), wide.tensor.as() + diagonal(row));
+    }
+    if (const Target dx = gradients.target(0)) {
+      if (transposed_)
+        convolver_->forward(dy, packed_, dx.tensor, Epilogue::into(dx));
+      else
+        convolver_->backward_data(dy, packed_, dx.tensor, Epilogue::into(dx));
+    }
+    packed_ = {};
+  }
+
+ private:
+  size_t residual() const { return 2 + has_bias_ + 4 * has_norm_; }
+  i64 row_length() const { return shape_.group_in() / merged_ * shape_.taps(); }
+  Shape expanded_shape() const { return {shape_.out_channels, merged_ * row_length()}; }
+  // Where a row of the weight starts in the block-diagonal one.
+  i64 diagonal(i64 row) const {
+    return (row * merged_ + row / (shape_.group_out() / merged_) % merged_) * row_length();
+  }
+
+  Tensor expanded(const Tensor& weight, const std::vector<float>& scale) const {
+    const Tensor result = Tensor::zeros(expanded_shape());
+    for (i64 row = 0, length = row_length(); row < shape_.out_channels; ++row) {
+      float* values = result.as() + diagonal(row);
+      weight.read(row * length, length, values);
+      if (has_norm_)
+        for (i64 i = 0; i < length; ++i) values[i] *= scale[row];
+    }
+    return result;
+  }
+
+  void fold_norm(const Tensor* norm, std::vector<float>& bias, std::vector<float>& scale) const {
+    const std::vector<float> gamma = floats_of(norm[0]), beta = floats_of(norm[1]);
+    const std::vector<float> mean = floats_of(norm[2]), variance = floats_of(norm[3]);
+    const bool fix_gamma = attrs_.flag("fix_gamma");
+    const float eps = attrs_.number("eps");
+    bias.resize(beta.size());
+    for (size_t c = 0; c < beta.size(); ++c) {
+      scale.push_back((fix_gamma ? 1 : gamma[c]) / std::sqrt(variance[c] + eps));
+      bias[c] = (bias[c] - mean[c]) * scale[c] + beta[c];
+    }
+  }
+
+  const Attrs& attrs_;
+  Bounds bounds_;
+  bool transposed_, has_bias_, has_norm_;
+  ConvShape shape_;
+  i64 merged_ = 1;
+  std::unique_ptr<Convolver> convolver_;
+  Tensor packed_;
+};
+
+const Register<Convolution> convolution("convolution");
+
+}  // namespace
+}  // namespace gmp

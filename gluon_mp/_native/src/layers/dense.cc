@@ -1,0 +1,106 @@
+// FullyConnected and batch_dot.
+#include "core/parameters.h"
+#include "layers/channels.h"
+#include "math/products.h"
+
+namespace gmp {
+namespace {
+
+class Dense : public Layer {
+ public:
+  explicit Dense(const Attrs& attrs) : attrs_(attrs), bounds_(attrs) {}
+
+  Shape prepare(const std::vector<Shape>& in) override {
+    Shape out = in[0];
+    const size_t leading = attrs_.flag("flatten") ? 1 : out.size() - 1;
+    rows_ = product(out, 0, leading), inputs_ = product(out, leading),
+    units_ = attrs_.number("units");
+    require_shape(in[1], {units_, inputs_}, "for this input, the weight");
+    require(in.size() == 2 || product(in[2]) == units_, "the bias does not have one value a unit");
+    out.resize(leading);
+    out.push_back(units_);
+    return out;
+  }
+  bool keeps_input(size_t i) const override { return i == 0 && attrs_.flag("trains_weight"); }
+  bool keeps_output() const override { return bool(bounds_); }
+  const char* kernel() const override { return kernel_; }
+
+  void forward(const Tensors& in, const Tensor& out) override {
+    weight_ = in[1].dtype == out.dtype ? in[1] : cached_weight(in[1], describe({out.dtype}), [&] {
+      return converted(in[1], out.dtype);
+    });
+    const std::vector<float> bias =
+        in.size() > 2 ? rounded_bias(in[2], out.dtype) : std::vector<float>();
+    kernel_ = matmul({1, rows_, units_, inputs_}, {in[0]}, {weight_, true}, out,
+                     {bias.empty() ? nullptr : bias.data(), {}, bounds_});
+    if (!recording || !weight_.owner) weight_ = {};
+  }
+
+  void backward(const Tensors& in, const Tensor& out, const Tensor& gradient,
+                Gradients& gradients) override {
+    const Matrices dy{bounds_ ? through_relu(bounds_, out, gradient) : gradient};
+    sum_rows(dy.tensor, gradients.target(2));
+    if (const Target dw = gradients.target(1))
+      matmul({1, units_, inputs_, rows_}, dy.t(), {in[0]}, dw.tensor, Epilogue::into(dw));
+    if (const Target dx = gradients.target(0))
+      matmul({1, rows_, inputs_, units_}, dy, {weight_ ? weight_ : in[1]}, dx.tensor,
+             Epilogue::into(dx));
+    weight_ = {};
+  }
+
+ private:
+  const Attrs& attrs_;
+  Bounds bounds_;
+  i64 rows_ = 0, inputs_ = 0, units_ = 0;
+  Tensor weight_;
+  const char* kernel_ = "";
+};
+
+class BatchDot : public Layer {
+ public:
+  explicit BatchDot(const Attrs& attrs)
+      : turn_a_(attrs.flag("transpose_a")), turn_b_(attrs.flag("transpose_b")) {}
+
+  Shape prepare(const std::vector<Shape>& in) override {
+    const Shape &a = in[0], &b = in[1];
+    require(a.size() >= 2 && a.size() == b.size(), "the operands' ranks differ");
+    const size_t last = a.size() - 1;
+    s_ = {product(a, 0, last - 1), a[last - !turn_a_], b[last - turn_b_], a[last - turn_a_]};
+    Shape out = a;
+    out[last - turn_b_] = s_.n, out[last - !turn_b_] = s_.k;
+    require_shape(b, out, "the second operand");
+    out[last - 1] = s_.m, out[last] = s_.n;
+    return out;
+  }
+  bool keeps_input(size_t) const override { return true; }
+  const char* kernel() const override { return kernel_; }
+
+  void forward(const Tensors& in, const Tensor& out) override {
+    kernel_ = matmul(s_, {in[0], turn_a_}, {in[1], turn_b_}, out, {});
+  }
+
+  void backward(const Tensors& in, const Tensor&, const Tensor& gradient,
+                Gradients& gradients) override {
+    const Matrices a{in[0], turn_a_}, b{in[1], turn_b_}, dc{gradient};
+    write({s_.batch, s_.m, s_.k, s_.n}, dc, b.t(), turn_a_, gradients.target(0));
+    write({s_.batch, s_.k, s_.n, s_.m}, a.t(), dc, turn_b_, gradients.target(1));
+  }
+
+ private:
+  static void write(ProductShape s, const Matrices& a, const Matrices& b, bool turned,
+                    const Target& to) {
+    if (to && turned) return write({s.batch, s.n, s.m, s.k}, b.t(), a.t(), false, to);
+    if (to) matmul(s, a, b, to.tensor, Epilogue::into(to));
+  }
+
+  bool turn_a_, turn_b_;
+  ProductShape s_{};
+  const char* kernel_ = "";
+};
+
+const Register<Dense> dense("dense");
+const Register<BatchDot> batch_dot("batch_dot");
+
+}  // namespace
+
+}  // namespace gmp

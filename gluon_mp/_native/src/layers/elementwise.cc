@@ -1,0 +1,175 @@
+// Functions of one tensor, element by element. Either side may have any dtype.
+#include "core/layer.h"
+#include "core/parallel.h"
+#include "math/functions.h"
+
+namespace gmp {
+namespace {
+
+// What a function's derivative is computed from.
+enum class From { kNothing, kInput, kOutput };
+
+// A function is a struct with kFrom, apply(x) and back(saved, gradient).
+template <class Function>
+class Map : public Layer {
+ public:
+  explicit Map(const Attrs& attrs) : f_(attrs) {}
+  Shape prepare(const std::vector<Shape>& in) override { return in[0]; }
+  bool keeps_input(size_t) const override { return Function::kFrom == From::kInput; }
+  bool keeps_output() const override { return Function::kFrom == From::kOutput; }
+  bool is_cheap() const override { return Function::kFrom != From::kOutput; }
+
+  void forward(const Tensors& in, const Tensor& out) override {
+    const Target to{out};
+    parallel_chunks(out.size(), [&, f = f_](i64 at, i64 n) {
+      float values[kChunk];
+      const float* x = in[0].peek(at, n, values);
+      for_lanes(n, [&](i64 i, i64 m) { store(values + i, f.apply(load(x + i, m))); });
+      to.write(at, n, values);
+    });
+  }
+
+  void backward(const Tensors& in, const Tensor& out, const Tensor& gradient,
+                Gradients& gradients) override {
+    const Target dx = gradients.target(0, gradient);
+    const Tensor& kept = keeps_input(0) ? in[0] : out;
+    parallel_chunks(out.size(), [&, f = f_](i64 at, i64 n) {
+      float values[kChunk], buffer[kChunk];
+      const float* dy = gradient.peek(at, n, values);
+      const float* saved = Function::kFrom == From::kNothing ? dy : kept.peek(at, n, buffer);
+      for_lanes(
+          n, [&](i64 i, i64 m) { store(values + i, f.back(load(saved + i, m), load(dy + i, m))); });
+      dx.write(at, n, values);
+    });
+  }
+
+ protected:
+  Function f_;
+};
+
+template <From from>
+struct Clip {
+  static constexpr From kFrom = from;
+  Bounds bounds;
+  explicit Clip(const Attrs& attrs) : bounds(attrs) {}
+  GMP_INLINE Vec apply(Vec x) const { return bounds.apply(x); }
+  GMP_INLINE Vec back(Vec saved, Vec g) const { return bounds.pass(saved, g); }
+};
+
+struct Affine {
+  static constexpr From kFrom = From::kNothing;
+  float scale, shift;
+  explicit Affine(const Attrs& attrs)
+      : scale(attrs.number("scale", 1)), shift(attrs.number("shift")) {}
+  GMP_INLINE Vec apply(Vec x) const { return x * scale + shift; }
+  GMP_INLINE Vec back(Vec, Vec g) const { return g * scale; }
+};
+
+struct Leaky {
+  static constexpr From kFrom = From::kInput;
+  float slope;
+  explicit Leaky(const Attrs& attrs) : slope(attrs.number("slope")) {}
+  GMP_INLINE Vec apply(Vec x) const { return x > 0 ? x : x * slope; }
+  GMP_INLINE Vec back(Vec x, Vec g) const { return x > 0 ? g : g * slope; }
+};
+
+// These two keep their input: a saturated 16-bit output says nothing of the slope.
+struct Sigmoid {
+  static constexpr From kFrom = From::kInput;
+  explicit Sigmoid(const Attrs&) {}
+  GMP_INLINE Vec apply(Vec x) const { return sigmoid(x); }
+  GMP_INLINE Vec back(Vec x, Vec g) const {
+    const Vec y = sigmoid(x);
+    return g * y * (1 - y);
+  }
+};
+
+struct Tanh {
+  static constexpr From kFrom = From::kInput;
+  explicit Tanh(const Attrs&) {}
+  GMP_INLINE Vec apply(Vec x) const { return tanh(x); }
+  GMP_INLINE Vec back(Vec x, Vec g) const {
+    const Vec y = tanh(x);
+    return g * (1 - y * y);
+  }
+};
+
+struct Gelu {
+  static constexpr From kFrom = From::kInput;
+  explicit Gelu(const Attrs&) {}
+  GMP_INLINE Vec apply(Vec x) const { return x * normal_cdf(x); }
+  GMP_INLINE Vec back(Vec x, Vec g) const { return g * (normal_cdf(x) + x * normal_density(x)); }
+};
+
+struct DivSqrtDim : Map<Affine> {
+  using Map::Map;
+  Shape prepare(const std::vector<Shape>& in) override {
+    f_.scale = 1 / std::sqrt(float(in[0].back()));
+    return in[0];
+  }
+};
+
+class Cast : public Layer {
+ public:
+  explicit Cast(const Attrs&) {}
+  Shape prepare(const std::vector<Shape>& in) override { return in[0]; }
+  bool is_cheap() const override { return true; }
+  void forward(const Tensors& in, const Tensor& out) override { copy(in[0], {out}); }
+  void backward(const Tensors&, const Tensor&, const Tensor& gradient,
+                Gradients& gradients) override {
+    gradients.give(0, gradient);
+  }
+};
+
+// The mask is a hash of each element's index, so the backward pass makes it again.
+class Dropout : public Layer {
+ public:
+  explicit Dropout(const Attrs& attrs) : rate_(attrs.number("rate")) {}
+  Shape prepare(const std::vector<Shape>& in) override { return in[0]; }
+  bool is_cheap() const override { return true; }
+  void forward(const Tensors& in, const Tensor& out) override { apply(in[0], {out}); }
+  void backward(const Tensors&, const Tensor&, const Tensor& gradient,
+                Gradients& gradients) override {
+    apply(gradient, gradients.target(0, gradient));
+  }
+
+ private:
+  GMP_INLINE static Bits mix(Bits h) {
+    h = (h ^ (h >> 16)) * 0x85ebca6b;
+    h = (h ^ (h >> 13)) * 0xc2b2ae35;
+    return h ^ (h >> 16);
+  }
+
+  void apply(const Tensor& from, const Target& to) const {
+    const float scale = rate_ < 1 ? 1 / (1 - rate_) : 0;
+    const int32_t threshold = rate_ * (1 << 24);
+    const Bits key = mix(mix(Bits{} + uint32_t(seed)) + uint32_t(seed >> 32));
+    parallel_chunks(from.size(), [&](i64 at, i64 n) {
+      float values[kChunk];
+      const float* x = from.peek(at, n, values);
+      const Bits first =
+          mix(key ^ mix(Bits{} + uint32_t(at / kChunk))) + Bits{0, 1, 2, 3, 4, 5, 6, 7};
+      for_lanes(n, [&](i64 i, i64 m) {
+        const Ints stays = Ints(mix(first + uint32_t(i)) >> 8) >= threshold;
+        store(values + i, load(x + i, m) * Vec(Ints(splat(scale)) & stays));
+      });
+      to.write(at, n, values);
+    });
+  }
+
+  double rate_;
+};
+
+const Register<Map<Clip<From::kOutput>>> relu("relu");
+const Register<Map<Clip<From::kInput>>> clip("clip");
+const Register<Map<Affine>> affine("affine");
+const Register<DivSqrtDim> div_sqrt_dim("div_sqrt_dim");
+const Register<Map<Leaky>> leaky("leaky_relu");
+const Register<Map<Sigmoid>> sigmoid_layer("sigmoid");
+const Register<Map<Tanh>> tanh_layer("tanh");
+const Register<Map<Gelu>> gelu("gelu");
+const Register<Cast> cast("cast");
+const Register<Dropout> dropout("dropout");
+
+}  // namespace
+}  // namespace gmp

@@ -1,0 +1,278 @@
+// Pooling, resizing and padding: layers whose every pixel comes from a few pixels of the input,
+// chosen separately along each spatial axis.
+#include <array>
+
+#include "core/layer.h"
+#include "core/parallel.h"
+
+namespace gmp {
+namespace {
+
+struct Link {
+  i64 to;
+  float weight;
+  i64 rank;  // its place among the links of the output pixel
+};
+// For each position along an axis, its links to the other side.
+using Axis = std::vector<std::vector<Link>>;
+using Axes = std::array<Axis, 3>;
+
+Axes reversed(const Axes& axes, const Shape& sizes) {
+  Axes result;
+  for (int a = 0; a < 3; ++a) {
+    result[a].resize(sizes[a]);
+    for (size_t from = 0; from < axes[a].size(); ++from)
+      for (const Link& link : axes[a][from])
+        result[a][link.to].push_back({i64(from), link.weight, link.rank});
+  }
+  return result;
+}
+
+class Resampling : public Layer {
+ public:
+  explicit Resampling(const Attrs& attrs) : attrs_(attrs) {}
+
+  Shape prepare(const std::vector<Shape>& in) override {
+    Shape out = in[0];
+    require(out.size() >= 3 && out.size() <= 5, "it needs one to three spatial axes");
+    const size_t spatial = out.size() - 2;
+    for (size_t a = 0; a < 3; ++a) {
+      axes_[a] = {{{0, 1, 0}}};
+      if (a + spatial < 3) continue;
+      const size_t axis = a + spatial - 3;
+      in_size_[a] = out[axis + 1];
+      axes_[a] = links(axis, in_size_[a], in.size() > 1 ? in[1].at(axis + 1) : 0);
+      out_size_[a] = out[axis + 1] = axes_[a].size();
+      for (auto& links : axes_[a]) {
+        for (size_t i = 0; i < links.size(); ++i) links[i].rank = i;
+        widest_[a] = std::max<i64>(widest_[a], links.size());
+      }
+    }
+    return out;
+  }
+
+ protected:
+  virtual Axis links(size_t axis, i64 size, i64 like) const = 0;
+
+  // Calls f(offset of a pixel of `image`, its links as offsets on the other side, part).
+  template <class F>
+  void for_pixels(const Axes& axes, const Shape& image, const Shape& other, F&& f) const {
+    const i64 channels = image.back(), rows = axes[0].size() * axes[1].size(),
+              length = axes[2].size();
+    parallel_parts(image[0] * rows, cost(image), [&](i64 begin, i64 end, i64 part) {
+      std::vector<Link> found;
+      for (i64 row = begin; row < end; ++row) {
+        const auto &deep = axes[0][row % rows / axes[1].size()],
+                   &down = axes[1][row % axes[1].size()];
+        const i64 first = row / rows * other[0];
+        for (i64 x = 0; x < length; ++x) {
+          found.resize(deep.size() * down.size() * axes[2][x].size());
+          Link* link = found.data();
+          for (const Link& d : deep)
+            for (const Link& h : down)
+              for (const Link& w : axes[2][x])
+                *link++ = {(((first + d.to) * other[1] + h.to) * other[2] + w.to) * channels,
+                           d.weight * h.weight * w.weight,
+                           (d.rank * widest_[1] + h.rank) * widest_[2] + w.rank};
+          f((row * length + x) * channels, found, part);
+        }
+      }
+    });
+  }
+
+  // Writes to each pixel the sum of term(link, channel, lanes) over its links.
+  template <class Term>
+  void gather(const Axes& axes, const Shape& other, const Target& to, const Term& term) const {
+    const i64 channels = to.tensor.shape.back();
+    const Scratch sums(channels);
+    for_pixels(axes, to.tensor.shape, other, [&](i64 at, const std::vector<Link>& links, i64 part) {
+      float* sum = sums[part];
+      std::fill_n(sum, channels, 0.f);
+      for (const Link& link : links)
+        for_lanes(channels,
+                  [=](i64 c, i64 m) { store(sum + c, load(sum + c) + term(link, c, m)); });
+      to.write(at, channels, sum);
+    });
+  }
+
+  // The pixels that a pooling window covers, weighted for their average.
+  Axis windows(size_t axis, i64 size) const {
+    const bool global = attrs_.flag("whole");
+    const i64 kernel = global ? size : attrs_.list("kernel").at(axis);
+    const i64 stride = global ? 1 : attrs_.list("stride").at(axis);
+    const i64 pad = global ? 0 : attrs_.list("pad").at(axis), room = size + 2 * pad - kernel;
+    require(room >= 0, "the window is larger than the padded input");
+    Axis result(1 + (attrs_.flag("ceil") ? ceil_div(room, stride) : room / stride));
+    for (size_t i = 0; i < result.size(); ++i) {
+      const i64 start = i * stride - pad, stop = std::min(start + kernel, size + pad);
+      const i64 begin = std::max<i64>(start, 0), end = std::min(stop, size);
+      const i64 count = attrs_.flag("count_pad") ? stop - start : end - begin;
+      for (i64 at = begin; at < end; ++at)
+        result[i].push_back({at, attrs_.flag("sum") ? 1 : 1.f / count, 0});
+    }
+    return result;
+  }
+
+  const Attrs& attrs_;
+  Axes axes_;
+  Shape in_size_{1, 1, 1}, out_size_{1, 1, 1}, widest_{1, 1, 1};
+
+ private:
+  i64 cost(const Shape& image) const {
+    return image.back() * image[image.size() - 2] * product(widest_);
+  }
+};
+
+// Each output is a weighted sum, so the backward pass is the same sum along reversed links.
+class Linear : public Resampling {
+ public:
+  using Resampling::Resampling;
+
+  void forward(const Tensors& in, const Tensor& out) override {
+    apply(axes_, in_size_, in[0], {out});
+  }
+  void backward(const Tensors&, const Tensor&, const Tensor& gradient,
+                Gradients& gradients) override {
+    if (const Target dx = gradients.target(0))
+      apply(reversed(axes_, in_size_), out_size_, gradient, dx);
+  }
+
+ private:
+  void apply(const Axes& axes, const Shape& size, const Tensor& from, const Target& to) const {
+    with_type(from.dtype, [&](auto tag) {
+      gather(axes, size, to, [x = from.as<decltype(tag)>()](const Link& link, i64 c, i64 m) {
+        return link.weight * load(x + link.to + c, m);
+      });
+    });
+  }
+};
+
+struct AveragePool : Linear {
+  using Linear::Linear;
+  Axis links(size_t axis, i64 size, i64) const override { return windows(axis, size); }
+};
+
+struct AdaptivePool : Linear {
+  using Linear::Linear;
+  Axis links(size_t axis, i64 size, i64) const override {
+    const i64 count = attrs_.list("size").at(axis);
+    Axis result(count);
+    for (i64 i = 0; i < count; ++i) {
+      const i64 begin = i * size / count, end = ceil_div((i + 1) * size, count);
+      for (i64 at = begin; at < end; ++at) result[i].push_back({at, 1.f / (end - begin), 0});
+    }
+    return result;
+  }
+};
+
+struct Bilinear : Linear {
+  using Linear::Linear;
+  Axis links(size_t axis, i64 size, i64 like) const override {
+    const char* factor = axis ? "scale_width" : "scale_height";
+    const i64 count = like                 ? like
+                      : attrs_.has(factor) ? i64(float(attrs_.number(factor)) * size)
+                                           : attrs_.list("size").at(axis);
+    const bool corners = attrs_.flag("align_corners");
+    const float step = count < 2 ? 0
+                       : corners ? float(size - 1) / (count - 1)
+                                 : float(size) / count;
+    Axis result(count);
+    for (i64 i = 0; i < count; ++i) {
+      const float place = corners ? step * i : std::max(0.f, step * (i + 0.5f) - 0.5f);
+      const i64 left = std::min<i64>(place, size - 1);
+      const float share = left + 1 < size ? place - left : 0;
+      result[i].push_back({left, 1 - share, 0});
+      if (share > 0) result[i].push_back({left + 1, share, 0});
+    }
+    return result;
+  }
+};
+
+struct Nearest : Linear {
+  using Linear::Linear;
+  Axis links(size_t, i64 size, i64) const override {
+    const i64 scale = attrs_.number("scale");
+    Axis result;
+    for (i64 i = 0; i < size * scale; ++i) result.push_back({{i / scale, 1, 0}});
+    return result;
+  }
+};
+
+struct Pad : Linear {
+  using Linear::Linear;
+  Axis links(size_t axis, i64 size, i64) const override {
+    const i64 before = attrs_.list("widths").at(2 * axis),
+              after = attrs_.list("widths").at(2 * axis + 1);
+    const std::string& mode = attrs_.text("mode");
+    require(mode != "reflect" || std::max(before, after) < size,
+            "it reflects more than the input holds");
+    Axis result;
+    for (i64 at = -before; at < size + after; ++at) {
+      const i64 edge = std::clamp<i64>(at, 0, size - 1);
+      result.emplace_back();
+      if (at == edge || mode != "constant")
+        result.back().push_back({mode == "reflect" ? 2 * edge - at : edge, 1, 0});
+    }
+    return result;
+  }
+};
+
+// Remembers which link won, in the narrowest float type that counts them exactly.
+class MaxPool : public Resampling {
+ public:
+  using Resampling::Resampling;
+  Axis links(size_t axis, i64 size, i64) const override { return windows(axis, size); }
+
+  void forward(const Tensors& in, const Tensor& out) override {
+    if (recording) winners_ = Tensor::empty(out.shape, product(widest_) <= 256 ? out.dtype : kF32);
+    with_types(out.dtype, [&](auto tag, auto rank_tag) {
+      using T = decltype(tag);
+      for_pixels(axes_, out.shape, in_size_, [&](i64 at, const std::vector<Link>& links, i64) {
+        for_lanes(out.shape.back(), [&, at, x = in[0].as<T>(), y = out.as<T>(),
+                                     ranks = winners_.as<decltype(rank_tag)>()](i64 c, i64 m) {
+          Vec best = splat(links.empty() ? 0 : -INFINITY), winner = {};
+          Ints invalid = {};
+          for (const Link& link : links) {
+            const Vec v = load(x + link.to + c, m);
+            winner = v > best ? splat(link.rank) : winner;
+            best = v > best ? v : best;
+            invalid |= v != v;
+          }
+          store_exact(y + at + c, Vec(Ints(best) | invalid), m);
+          if (ranks) store_exact(ranks + at + c, winner, m);
+        });
+      });
+    });
+  }
+
+  void backward(const Tensors&, const Tensor&, const Tensor& gradient,
+                Gradients& gradients) override {
+    with_types(gradient.dtype, [&](auto tag, auto rank_tag) {
+      gather(reversed(axes_, in_size_), out_size_, gradients.target(0),
+             [dy = gradient.as<decltype(tag)>(), ranks = winners_.as<decltype(rank_tag)>()](
+                 const Link& link, i64 c, i64 m) {
+               return Vec(Ints(load(dy + link.to + c, m)) &
+                          (load(ranks + link.to + c, m) == float(link.rank)));
+             });
+    });
+    winners_ = {};
+  }
+
+ private:
+  template <class F>
+  void with_types(int dtype, F&& f) const {
+    with_type(dtype, [&](auto tag) { winners_.dtype == kF32 ? f(tag, float{}) : f(tag, tag); });
+  }
+
+  Tensor winners_;
+};
+
+const Register<AveragePool> average_pool("average_pool");
+const Register<AdaptivePool> adaptive_pool("adaptive_pool");
+const Register<Bilinear> bilinear("bilinear");
+const Register<Nearest> nearest("nearest");
+const Register<Pad> pad("pad");
+const Register<MaxPool> max_pool("max_pool");
+
+}  // namespace
+}  // namespace gmp

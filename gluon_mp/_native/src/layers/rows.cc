@@ -1,0 +1,151 @@
+// Softmax and LayerNorm over the last axis: fp32 arithmetic between any dtypes.
+#include "layers/channels.h"
+#include "math/functions.h"
+
+namespace gmp {
+namespace {
+
+// A row in fp32, padded to whole vectors.
+float* read_row(const Tensor& tensor, i64 row, float padding, float* buffer) {
+  const i64 n = tensor.shape.back();
+  store(buffer + n / kLanes * kLanes, splat(padding));
+  tensor.read(row * n, n, buffer);
+  return buffer;
+}
+
+template <class F>
+GMP_INLINE float sum_over(i64 n, F&& term) {
+  Vec total = {};
+  for (i64 i = 0; i < n; i += kLanes) total += term(i);
+  return sum(total);
+}
+
+i64 row_count(const Shape& shape) { return product(shape, 0, shape.size() - 1); }
+
+// Calls f(row, two buffers for a row, part).
+template <class F>
+void for_rows(const Shape& shape, F&& f) {
+  const Scratch first(shape.back()), second(shape.back());
+  parallel_parts(row_count(shape), shape.back(), [&](i64 begin, i64 end, i64 part) {
+    for (i64 row = begin; row < end; ++row) f(row, first[part], second[part], part);
+  });
+}
+
+// The backward pass computes the probabilities again, because a rounded output would bias it.
+class Softmax : public Layer {
+ public:
+  explicit Softmax(const Attrs&) {}
+  Shape prepare(const std::vector<Shape>& in) override { return in[0]; }
+  bool keeps_input(size_t) const override { return true; }
+
+  void forward(const Tensors& in, const Tensor& out) override {
+    const Target to{out};
+    const i64 n = out.shape.back();
+    for_rows(out.shape,
+             [&](i64 row, float* y, float*, i64) { to.write(row * n, n, softmax(in[0], row, y)); });
+  }
+
+  void backward(const Tensors& in, const Tensor&, const Tensor& gradient,
+                Gradients& gradients) override {
+    const Target dx = gradients.target(0, gradient);
+    const i64 n = gradient.shape.back();
+    for_rows(gradient.shape, [&](i64 row, float* y, float* dy, i64) {
+      softmax(in[0], row, y);
+      read_row(gradient, row, 0, dy);
+      const float mean = sum_over(n, [&](i64 i) { return load(y + i) * load(dy + i); });
+      for (i64 i = 0; i < n; i += kLanes) store(dy + i, load(y + i) * (load(dy + i) - mean));
+      dx.write(row * n, n, dy);
+    });
+  }
+
+ private:
+  static float* softmax(const Tensor& x, i64 row, float* y) {
+    const i64 n = x.shape.back();
+    read_row(x, row, -INFINITY, y);
+    Vec tops = splat(-INFINITY);
+    for (i64 i = 0; i < n; i += kLanes) tops = load(y + i) > tops ? load(y + i) : tops;
+    float top = tops[0];
+    for (int i = 1; i < kLanes; ++i) top = std::max(top, tops[i]);
+    const float inverse = 1 / sum_over(n, [&](i64 i) {
+                            store(y + i, exp(load(y + i) - top));
+                            return load(y + i);
+                          });
+    for (i64 i = 0; i < n; i += kLanes) store(y + i, load(y + i) * inverse);
+    return y;
+  }
+};
+
+class LayerNorm : public Layer {
+ public:
+  explicit LayerNorm(const Attrs& attrs) : eps_(attrs.number("eps")) {}
+
+  Shape prepare(const std::vector<Shape>& in) override {
+    for (int i : {1, 2}) require_shape(in[i], {in[0].back()}, "a LayerNorm parameter");
+    return in[0];
+  }
+  bool keeps_input(size_t i) const override { return i < 2; }
+  bool is_cheap() const override { return true; }
+
+  void forward(const Tensors& in, const Tensor& out) override {
+    const Target to{out};
+    const i64 n = out.shape.back();
+    const std::vector<float> gamma = padded(in[1]), beta = padded(in[2]);
+    for_rows(out.shape, [&](i64 row, float* x, float*, i64) {
+      const float inverse = centre(in[0], row, x);
+      for (i64 i = 0; i < n; i += kLanes)
+        store(x + i, load(x + i) * inverse * load(&gamma[i]) + load(&beta[i]));
+      to.write(row * n, n, x);
+    });
+  }
+
+  void backward(const Tensors& in, const Tensor&, const Tensor& gradient,
+                Gradients& gradients) override {
+    const Target dx = gradients.target(0, gradient);
+    const i64 n = gradient.shape.back(), parts = part_count(row_count(gradient.shape), n);
+    const std::vector<float> gamma = padded(in[1]);
+    const Scratch dgamma(n, parts), dbeta(n, parts);
+    dgamma.clear(), dbeta.clear();
+    for_rows(gradient.shape, [&](i64 row, float* x, float* g, i64 part) {
+      const float inverse = centre(in[0], row, x);
+      read_row(gradient, row, 0, g);
+      Vec plain = {}, weighted = {};
+      for (i64 i = 0; i < n; i += kLanes) {
+        const Vec unit = load(x + i) * inverse, dy = load(g + i), scaled = dy * load(&gamma[i]);
+        store(dgamma[part] + i, load(dgamma[part] + i) + dy * unit);
+        store(dbeta[part] + i, load(dbeta[part] + i) + dy);
+        store(g + i, scaled);
+        plain += scaled, weighted += scaled * unit;
+      }
+      const float offset = sum(plain) / n, slope = sum(weighted) / n * inverse;
+      for (i64 i = 0; i < n; i += kLanes)
+        store(g + i, (load(g + i) - offset - load(x + i) * slope) * inverse);
+      if (dx) dx.write(row * n, n, g);
+    });
+    if (const Target to = gradients.target(1)) to.write(0, n, dgamma.total());
+    if (const Target to = gradients.target(2)) to.write(0, n, dbeta.total());
+  }
+
+ private:
+  static std::vector<float> padded(const Tensor& tensor) {
+    std::vector<float> values = floats_of(tensor);
+    values.resize(round_up(values.size(), kLanes));
+    return values;
+  }
+
+  // Reads a row less its mean, and returns the inverse of its deviation.
+  float centre(const Tensor& tensor, i64 row, float* x) const {
+    const i64 n = tensor.shape.back();
+    read_row(tensor, row, 0, x);
+    const float mean = sum_over(n, [&](i64 i) { return load(x + i); }) / n;
+    for_lanes(n, [&](i64 i, i64 m) { store(x + i, load(x + i) - mean, m); });
+    return 1 / std::sqrt(sum_over(n, [&](i64 i) { return load(x + i) * load(x + i); }) / n + eps_);
+  }
+
+  float eps_;
+};
+
+const Register<Softmax> softmax("softmax");
+const Register<LayerNorm> layer_norm("layer_norm");
+
+}  // namespace
+}  // namespace gmp

@@ -1,0 +1,81 @@
+// Layers whose output is their input's memory.
+#include <algorithm>
+
+#include "core/program.h"
+
+namespace gmp {
+namespace {
+
+class View : public Layer {
+ public:
+  explicit View(const Attrs& attrs) : attrs_(attrs) {}
+  Shape prepare(const std::vector<Shape>& in) override { return in[0]; }
+  bool is_view() const override { return true; }
+  void forward(const Tensors&, const Tensor&) override {}
+  void backward(const Tensors&, const Tensor&, const Tensor& gradient,
+                Gradients& gradients) override {
+    gradients.give(0, gradient);
+  }
+
+ protected:
+  const Attrs& attrs_;
+};
+
+// MXNet's reshape codes: 0 copies a size, -1 infers one, -2 copies the rest, -3 joins two, and -4
+// splits one into the next two.
+class Reshape : public View {
+ public:
+  using View::View;
+  Shape prepare(const std::vector<Shape>& in) override {
+    Shape from = in[0], codes = attrs_.list("shape"), out;
+    const bool reverse = attrs_.flag("reverse");
+    if (reverse) std::reverse(from.begin(), from.end()), std::reverse(codes.begin(), codes.end());
+    size_t at = 0;
+    const auto next = [&] {
+      require(at < from.size(), "the new shape refers to more axes than the input has");
+      return from[at++];
+    };
+    for (size_t i = 0; i < codes.size(); ++i) {
+      if (codes[i] == 0) {
+        out.push_back(next());
+      } else if (codes[i] == -2) {
+        while (at < from.size()) out.push_back(next());
+      } else if (codes[i] == -3) {
+        out.push_back(next());
+        out.back() *= next();
+      } else if (codes[i] == -4) {
+        const i64 size = next(), first = codes.at(++i), second = codes.at(++i);
+        require(first != 0 && second != 0, "an axis cannot be split by zero");
+        out.push_back(first == -1 ? size / second : first);
+        out.push_back(second == -1 ? size / first : second);
+      } else {
+        out.push_back(codes[i]);
+        ++at;
+      }
+    }
+    if (auto unknown = std::find(out.begin(), out.end(), -1); unknown != out.end())
+      *unknown = product(from) / std::max<i64>(-product(out), 1);
+    if (reverse) std::reverse(out.begin(), out.end());
+    if (product(out) != product(from))
+      throw std::invalid_argument("cannot reshape " + describe(in[0]) + " to " + describe(out));
+    return out;
+  }
+};
+
+// A second use of an eager 16-bit result. MXNet would sum the two gradients with a stock kernel,
+// which on most CPUs is a hundred times slower, so this one goes straight to the producer, whose
+// ticket is the second input. The ticket's own gradient only orders the two backward passes.
+class Tap : public View {
+ public:
+  using View::View;
+  void backward(const Tensors& in, const Tensor&, const Tensor& gradient, Gradients&) override {
+    Run::post(read<uint64_t>(in[1].data), gradient);
+  }
+};
+
+const Register<View> identity("identity");
+const Register<Reshape> reshape("reshape");
+const Register<Tap> tap("tap");
+
+}  // namespace
+}  // namespace gmp

@@ -1,0 +1,84 @@
+// Convolutions and matrix products, and the choice of who computes them.
+#pragma once
+
+#include <array>
+
+#include "core/layer.h"
+
+namespace gmp {
+
+// What happens to a sum on its way to memory: bounds(sum + bias + addend).
+struct Epilogue {
+  const float* bias = nullptr;
+  Tensor addend;  // laid out as the output, and possibly the output itself
+  Bounds bounds;
+
+  static Epilogue into(const Target& target) {
+    return {nullptr, target.add ? target.tensor : Tensor{}, {}};
+  }
+  // Writes n sums to `out` at an element offset, the first of them for `channel`.
+  void write(const float* sums, i64 n, const Tensor& out, i64 offset, i64 channel) const;
+  // The same for a whole tensor of sums, which may be `out` itself.
+  void write_all(const Tensor& sums, const Tensor& out) const;
+};
+
+using Triple = std::array<i64, 3>;
+inline i64 volume(const Triple& t) { return t[0] * t[1] * t[2]; }
+
+// A convolution over three spatial axes; one over fewer has leading axes of size 1.
+// Activations are channels-last, and weights are in Gluon's layout, [out][in / groups][kernel].
+struct ConvShape {
+  i64 batch, in_channels, out_channels, groups;
+  Triple in, out, kernel, stride, pad, dilation;
+
+  i64 taps() const { return volume(kernel); }
+  i64 group_in() const { return in_channels / groups; }
+  i64 group_out() const { return out_channels / groups; }
+  bool is_depthwise() const { return groups > 1 && group_in() == 1 && group_out() == 1; }
+  bool is_pointwise() const { return taps() == 1 && volume(stride) == 1 && pad == Triple{}; }
+};
+
+class Convolver {
+ public:
+  virtual ~Convolver() = default;
+  virtual const char* name() const = 0;
+
+  // The weight in 16 bits, as the passes below take it; and a key for that layout.
+  virtual Tensor pack(const Tensor& weight) const = 0;
+  virtual std::string layout() const = 0;
+
+  virtual void forward(const Tensor& x, const Tensor& packed, const Tensor& y,
+                       const Epilogue& epilogue) const = 0;
+  virtual void backward_data(const Tensor& dy, const Tensor& packed, const Tensor& dx,
+                             const Epilogue& epilogue) const = 0;
+  virtual void backward_weight(const Tensor& x, const Tensor& dy, const Target& dw) const = 0;
+};
+
+std::unique_ptr<Convolver> make_convolver(const ConvShape& shape, int dtype, bool forward_only);
+
+// A batch of matrices, stored as they are or transposed.
+struct Matrices {
+  Tensor tensor;
+  bool transposed = false;
+
+  Matrices t() const { return {tensor, !transposed}; }
+};
+struct ProductShape {
+  i64 batch, m, n, k;
+};
+// c = epilogue(a b), with sums in fp32. Returns the name of the kernel.
+const char* matmul(ProductShape shape, const Matrices& a, const Matrices& b, const Tensor& c,
+                   const Epilogue& epilogue);
+
+// The engines behind the two functions above.
+std::unique_ptr<Convolver> widening_convolver(const ConvShape& shape, int dtype);
+// oneDNN computes in `arithmetic`, bfloat16 or fp32. These return null or false where it has no
+// kernel for the case, or only its reference one, unless `any_kernel`.
+std::unique_ptr<Convolver> onednn_convolver(const ConvShape& shape, int dtype, int arithmetic,
+                                            bool forward_only, bool any_kernel);
+bool onednn_matmul(ProductShape shape, const Matrices& a, const Matrices& b, const Tensor& c,
+                   const Epilogue& epilogue, int arithmetic, bool any_kernel);
+bool onednn_has_avx512();
+bool onednn_has_bf16();
+
+}  // namespace gmp

@@ -1,0 +1,76 @@
+// Which pixels a convolution reads for each pixel that it writes.
+#pragma once
+
+#include "math/products.h"
+
+namespace gmp {
+
+// A grid of written pixels, each of which reads the same offsets around its own place.
+// The forward pass is one such grid; a strided backward pass is one for each phase of the stride.
+struct Windows {
+  struct Tap {
+    Triple offset;
+    i64 index;  // in the kernel
+    i64 run;    // how many taps, from this one on, read adjacent pixels
+  };
+  struct Pixel {
+    i64 image;
+    Triple at;
+  };
+
+  i64 batch;
+  Triple grid;
+  Triple read_size, read_step;
+  Triple write_size, write_step, write_start;
+  std::vector<Tap> taps;
+
+  static Windows forward(const ConvShape& shape);
+  static std::vector<Windows> backward(const ConvShape& shape);
+
+  i64 count() const { return batch * volume(grid); }
+  Pixel pixel(i64 index) const {
+    return {index / volume(grid),
+            {index / (grid[1] * grid[2]) % grid[0], index / grid[2] % grid[1], index % grid[2]}};
+  }
+  void advance(Pixel& p) const {
+    for (int axis = 2; axis >= 0; --axis) {
+      if (++p.at[axis] < grid[axis]) return;
+      p.at[axis] = 0;
+    }
+    ++p.image;
+  }
+  // The index of the pixel that a tap reads, or -1 in the padding.
+  GMP_INLINE i64 source(const Pixel& p, const Tap& tap) const {
+    i64 index = p.image;
+#pragma GCC unroll 3
+    for (int axis = 0; axis < 3; ++axis) {
+      const i64 at = p.at[axis] * read_step[axis] + tap.offset[axis];
+      if (uint64_t(at) >= uint64_t(read_size[axis])) return -1;
+      index = index * read_size[axis] + at;
+    }
+    return index;
+  }
+  GMP_INLINE i64 destination(const Pixel& p) const {
+    i64 index = p.image;
+#pragma GCC unroll 3
+    for (int axis = 0; axis < 3; ++axis)
+      index = index * write_size[axis] + p.at[axis] * write_step[axis] + write_start[axis];
+    return index;
+  }
+};
+
+// The kernels of the widening engine. Their weights and weight gradients are laid out as
+// [in / groups][kernel][out], so that the output channels lie side by side.
+
+void depthwise(const Windows& windows, const Tensor& in, const Tensor& weight, const Tensor& out,
+               const Epilogue& epilogue);
+void depthwise_weight_gradient(const Windows& windows, const Tensor& x, const Tensor& dy,
+                               const Tensor& dw);
+
+bool winograd_pays(const ConvShape& shape);
+void winograd(const ConvShape& shape, const Tensor& x, const Tensor& weight, const Tensor& y,
+              const Epilogue& epilogue);
+void winograd_weight_gradient(const ConvShape& shape, const Tensor& x, const Tensor& dy,
+                              const Tensor& dw);
+
+}  // namespace gmp

@@ -1,0 +1,128 @@
+"""The operator table: the precision that each of MXNet's operators runs in.
+
+Names are the registered ones, not their aliases. An operator that is not listed runs in fp32.
+"""
+
+from enum import Enum
+
+from .fp32_operators import FP32_OPERATORS
+
+
+class Kind(Enum):
+    LOW = "runs in 16 bits"
+    GPU_LOW = "runs in 16 bits on a GPU; a CPU has no kernel for it that 16 bits would speed up"
+    NEUTRAL = "runs in the dtype of its data"
+    WIDEST = "runs in the widest dtype among its inputs"
+    NORM = "runs in fp32; with 16-bit parameters its result takes the dtype of its data"
+    FP32 = "runs in fp32"
+    CAST = "changes the dtype itself"
+    UNTOUCHED = "updates state in place, or takes no activations, so it is never cast"
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+#: Neutral or widest-input operators that only move or choose values, so a result needs no rounding.
+EXACT = _names("""
+    BlockGrad Concat Crop Embedding Flatten Pad Reshape SequenceLast SequenceReverse SliceChannel
+    SwapAxis _copy _maximum _minimum _np_copy _np_moveaxis _np_reshape _np_roll _np_squeeze
+    _np_transpose _npi_absolute _npi_broadcast_to _npi_column_stack _npi_concatenate _npi_dsplit
+    _npi_dstack _npi_flip _npi_hsplit _npi_hstack _npi_negative _npi_stack _npi_tril _npi_vstack
+    _npi_where _npx_relu _npx_reshape _rnn_param_concat _slice_assign _split_v2 abs batch_take
+    broadcast_axis broadcast_like broadcast_maximum broadcast_minimum broadcast_to depth_to_space
+    expand_dims gather_nd negative pick relu repeat reshape_like reverse slice slice_axis slice_like
+    space_to_depth squeeze stack take tile transpose where
+""")
+
+_WIDEST = _names("""
+    Concat _grad_add _maximum _minimum _npi_add _npi_column_stack _npi_concatenate _npi_dstack
+    _npi_hstack _npi_multiply _npi_stack _npi_subtract _npi_vstack _npi_where _rnn_param_concat
+    _slice_assign add_n broadcast_add broadcast_maximum broadcast_minimum broadcast_mul
+    broadcast_sub elemwise_add elemwise_mul elemwise_sub stack where
+""")
+
+#: Their `scalar` sends them to fp32 where the 16-bit dtype cannot hold it, as with a mask's -1e9.
+SCALAR_ARITHMETIC = _names("""
+    _div_scalar _maximum_scalar _minimum_scalar _minus_scalar _mul_scalar _npi_add_scalar
+    _npi_multiply_scalar _npi_rsubtract_scalar _npi_subtract_scalar _npi_true_divide_scalar
+    _plus_scalar _rminus_scalar
+""")
+
+BATCH_NORMS = _names("BatchNorm _contrib_BatchNormWithReLU _contrib_SyncBatchNorm")
+
+_NEUTRAL = _names("""
+    Activation Dropout LeakyReLU Pooling UpSampling _contrib_AdaptiveAvgPooling2D
+    _contrib_BilinearResize2D _contrib_div_sqrt_dim _npi_tanh _npx_sigmoid clip hard_sigmoid sigmoid
+    softsign tanh
+""")
+
+_GROUPS = {
+    Kind.FP32: FP32_OPERATORS,
+    Kind.LOW: _names("Convolution Deconvolution FullyConnected _npi_matmul batch_dot dot"),
+    Kind.GPU_LOW: _names("""
+        RNN _contrib_interleaved_matmul_encdec_qk _contrib_interleaved_matmul_encdec_valatt
+        _contrib_interleaved_matmul_selfatt_qk _contrib_interleaved_matmul_selfatt_valatt
+    """),
+    Kind.NEUTRAL: (EXACT - _WIDEST) | _NEUTRAL | SCALAR_ARITHMETIC | BATCH_NORMS,
+    Kind.WIDEST: _WIDEST,
+    Kind.NORM: _names("GroupNorm InstanceNorm L2Normalization LRN LayerNorm"),
+    Kind.CAST: _names("Cast _copyto amp_cast"),
+    Kind.UNTOUCHED: _names("""
+        _CrossDeviceCopy _CustomFunction _NoGradient _adamw_update _contrib_group_adagrad_update
+        _cvcopyMakeBorder _cvimdecode _cvimread _cvimresize _imdecode _mp_adamw_update
+        _multi_adamw_update _multi_lamb_update _multi_mp_adamw_update _multi_mp_lamb_update
+        _npi_share_memory _sparse_adagrad_update adam_update ftml_update ftrl_update
+        lamb_update_phase1 lamb_update_phase2 mp_lamb_update_phase1 mp_lamb_update_phase2
+        mp_nag_mom_update mp_sgd_mom_update mp_sgd_update multi_lars multi_mp_sgd_mom_update
+        multi_mp_sgd_update multi_sgd_mom_update multi_sgd_update nag_mom_update
+        preloaded_multi_mp_sgd_mom_update preloaded_multi_mp_sgd_update
+        preloaded_multi_sgd_mom_update preloaded_multi_sgd_update reset_arrays rmsprop_update
+        rmspropalex_update sgd_mom_update sgd_update signsgd_update signum_update
+    """),
+}
+KINDS = {op: kind for kind, ops in _GROUPS.items() for op in ops}
+
+#: Inputs that are never narrowed and have no say in the result's dtype: labels, indices, lengths,
+#: statistics, boxes, and arrays that only lend their shape. Only fp32 operators take boxes.
+NEVER_CAST: dict[str, frozenset[int]] = {
+    **dict.fromkeys(BATCH_NORMS, frozenset({1, 2, 3, 4})),
+    **dict.fromkeys(_names("Embedding _npi_where where"), frozenset({0})),
+    **dict.fromkeys(
+        _names("""
+            Crop SequenceLast SequenceReverse _contrib_BilinearResize2D batch_take broadcast_like
+            gather_nd pick reshape_like slice_like take
+        """),
+        frozenset({1}),
+    ),
+    "RNN": frozenset({4}),
+}
+
+#: (operator, attribute, values) for which a neutral operator runs in fp32.
+CONDITIONAL_FP32 = frozenset(
+    {
+        ("Activation", "act_type", ("softrelu",)),
+        ("LeakyReLU", "act_type", ("elu", "selu")),
+        ("Pooling", "pool_type", ("lp", "sum")),
+    }
+)
+
+#: Operators that start a gradient of their own, and so ignore a scaled loss.
+LOSS_HEADS = _names("""
+    LinearRegressionOutput LogisticRegressionOutput MAERegressionOutput MakeLoss SVMOutput
+    SoftmaxOutput make_loss
+""")
+
+#: What a GPU runs directly on float16. The others, some of whose backward kernels sum in float16,
+#: run in fp32 between two casts.
+GPU_KERNELS = (
+    _GROUPS[Kind.LOW]
+    | _GROUPS[Kind.GPU_LOW]
+    | SCALAR_ARITHMETIC
+    | _names("""
+        Activation BatchNorm BlockGrad Concat Dropout Flatten Pooling Reshape SliceChannel SwapAxis
+        _copy _np_reshape _np_transpose _npi_concatenate _npx_relu _npx_reshape _split_v2 add_n clip
+        elemwise_add elemwise_mul elemwise_sub expand_dims negative relu sigmoid slice slice_axis
+        squeeze tanh transpose
+    """)
+)

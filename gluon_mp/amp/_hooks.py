@@ -1,0 +1,137 @@
+"""Installs and removes everything that gluon_mp changes in MXNet."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import mxnet as mx
+from mxnet import autograd, nd
+from mxnet.gluon import Block, Parameter
+
+from .. import _dtypes
+from .._dtypes import BFLOAT16, FLOAT32, HALVES
+from .._mxnet import half_parameters, hooks, parameters
+from .._mxnet.arrays import dtype_of
+from .._mxnet.blocks import has_convolution
+from .._mxnet.patches import Patches, install_once, is_installed, remove_all
+from .._native import loader, program
+from .._policy.levels import active_policy
+from .._training.watching import watch_statistics
+from .._warnings import warn_once
+from . import _eager, _handoff, _hybrid, _scope
+
+Original = Callable[..., Any]
+
+
+def install() -> None:
+    watch_statistics()
+    install_once(_install)
+
+
+def are_installed() -> bool:
+    return is_installed(_install)
+
+
+def uninstall() -> None:
+    remove_all()
+    parameters.forget_all()
+
+
+def _install(patches: Patches) -> None:
+    hooks.intercept_operators(patches, _eager.concerns, _eager.run)
+    hooks.intercept_graphs(patches, _run_graph)
+    hooks.after_recording(patches, _handoff.end_pass)
+    hooks.around_tensordot(patches, _in_fp32)
+    half_parameters.install(patches)
+    patches.wrap(Block, "__call__", _call_block)
+    patches.wrap(Parameter, "data", _data)
+    patches.wrap(Parameter, "set_data", _set_data)
+    patches.wrap(nd.NDArray, "asnumpy", _asnumpy)
+    patches.wrap(nd.NDArray, "reshape", _view)
+    patches.wrap(nd.NDArray, "__getitem__", _view)
+    patches.wrap(mx.np.ndarray, "__getitem__", _view)
+    patches.wrap(autograd.Function, "__call__", _in_fp32)
+    for name in ("cond", "foreach", "while_loop"):
+        patches.wrap(nd.contrib, name, _in_fp32)
+
+
+def release_memory() -> None:
+    _hybrid.forget_all()
+    _handoff.end_pass()
+    library = None if loader.absence() else program.core()
+    if library:
+        library.gmp_release_memory()
+
+
+class _Progress(threading.local):
+    ran_graph = False
+
+
+_progress = _Progress()
+
+
+def _run_graph(traced: hooks.Traced, arrays: Any) -> Any:
+    _progress.ran_graph = True
+    return _hybrid.run(traced, arrays)
+
+
+def _call_block(original: Original, block: Block, *args: Any) -> Any:
+    blocks = _scope.state.blocks
+    if not blocks:
+        _progress.ran_graph = False
+    blocks.append(block)
+    try:
+        result = original(block, *args)
+        if len(blocks) > 1:
+            return result
+        _check_layout_flag(block, args)
+        return _scope.map_leaves(_handoff.widened, result)
+    finally:
+        blocks.pop()
+        if not blocks and not autograd.is_recording():
+            _handoff.end_pass()
+
+
+def _check_layout_flag(block: Block, args: Any) -> None:
+    policy = active_policy()
+    if _progress.ran_graph or not (policy and policy.casts and policy.channels_last):
+        return
+    if any(isinstance(x, nd.NDArray) for x in args) and has_convolution(block):
+        warn_once(
+            "layout_optimization does nothing for a Block that is not hybridized. Call "
+            "net.hybridize() before training."
+        )
+
+
+def _data(original: Original, param: Parameter, *args: Any, **kwargs: Any) -> Any:
+    array = original(param, *args, **kwargs)
+    parameters.track(param, program.core)
+    return array
+
+
+def _set_data(original: Original, param: Parameter, data: Any) -> None:
+    _handoff.forget_weight_casts()
+    original(param, data)
+
+
+def _asnumpy(original: Original, x: nd.NDArray) -> Any:
+    values = original(x)
+    # Stock gives the raw bits, which arithmetic takes for integers.
+    return values.view(_dtypes.for_numpy(BFLOAT16)) if values.dtype.names else values
+
+
+def _view(original: Original, x: nd.NDArray, *args: Any, **kwargs: Any) -> Any:
+    """Views bypass the operator hook, and their backward kernels are stock's."""
+    dtype = dtype_of(x) if autograd.is_recording() else FLOAT32
+    if dtype not in HALVES or x.context.device_type == "gpu":
+        return original(x, *args, **kwargs)
+    return _handoff.cast(original(_handoff.cast(x, FLOAT32), *args, **kwargs), dtype)
+
+
+def _in_fp32(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Runs code that the operator table cannot see into, as a hybridized graph would."""
+    if not _scope.is_inside():
+        return original(*args, **kwargs)
+    args, kwargs = _scope.map_leaves(_handoff.widened, (args, kwargs))
+    with _scope.autocast(False):
+        return _scope.map_leaves(_handoff.widened, original(*args, **kwargs))

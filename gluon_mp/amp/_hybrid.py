@@ -1,0 +1,124 @@
+"""Compiles a hybridized Block for the inputs and the mode that it is called with."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mxnet import autograd, nd
+from mxnet.gluon import HybridBlock
+
+from .._arrays import is_on_cpu
+from .._dtypes import HALVES
+from .._graph import symbols
+from .._graph.compiler import Lowering, Target, lower, plan
+from .._graph.graph import VARIABLE, Graph, Source
+from .._graph.precision import LOSS_SCALE
+from .._mxnet.arrays import dtype_of
+from .._mxnet.hooks import Traced
+from .._native import program
+from . import _handoff, _loss_heads, _scope
+
+#: Compiled forms kept for a Block. Most graphs need two: for training and for inference.
+_MOST_FORMS = 16
+
+
+@dataclass
+class Compiled:
+    planned: Graph
+    cached_op: nd.CachedOp
+    #: For each input of `cached_op`, its position among the Block's; None for the loss scale.
+    positions: list[int | None]
+    #: The input shapes that it holds for, if it does not hold for all.
+    shapes: list[tuple[int, ...]] | None
+
+
+@dataclass
+class _Forms:
+    cached_op: nd.CachedOp
+    by_key: dict[Any, Compiled] = field(default_factory=dict)
+
+
+_forms: "weakref.WeakKeyDictionary[HybridBlock, _Forms]" = weakref.WeakKeyDictionary()
+
+
+def forget_all() -> None:
+    _forms.clear()
+
+
+def run(traced: Traced, arrays: Sequence[nd.NDArray]) -> Any:
+    on_gpu = not is_on_cpu(arrays[0])
+    blocks, observer = _scope.state.blocks, _scope.state.observer
+    setting = _scope.setting(on_gpu, in_model=True)
+    recording = autograd.is_recording()
+    facts = tuple(_facts(x, recording) for x in arrays)
+    if not (setting.policy or observer or any(dtype in HALVES for dtype, *_ in facts)):
+        return traced.run_stock(arrays)
+    lowering = Lowering.GPU if on_gpu else Lowering.NATIVE if program.core() else Lowering.PORTABLE
+    is_outermost = not blocks or blocks == [traced.block]
+    target = Target(setting, lowering, autograd.is_training(), is_outermost)
+    compiled = _compiled(traced, arrays, facts, target)
+    taps = recording and lowering is Lowering.NATIVE
+    if taps:
+        arrays = [_handoff.use(x) if fact[3] else x for x, fact in zip(arrays, facts, strict=True)]
+    scale = _loss_heads.scale_on
+    inputs = [scale(arrays[0].context) if i is None else arrays[i] for i in compiled.positions]
+    if observer:
+        observer.graph(traced.block, compiled.planned, lowering)
+    results = traced.run(compiled.cached_op, inputs)
+    if taps and not is_outermost:
+        return _scope.map_leaves(_handoff.adopt, results)
+    return results
+
+
+def _facts(x: nd.NDArray, recording: bool) -> tuple[str, int, bool, bool, bool]:
+    """An input's dtype and rank, and whether it is a parameter, wants a gradient and is sparse."""
+    parameter = _handoff.parameter_of(x)
+    if parameter:
+        wants_gradient = recording and parameter.wants_gradient
+        return parameter.dtype, 0, True, wants_gradient, parameter.is_sparse
+    return (
+        dtype_of(x),
+        x.ndim,
+        False,
+        recording and _handoff.wants_gradient(x),
+        x.stype != "default",
+    )
+
+
+def _compiled(traced: Traced, arrays: Sequence[nd.NDArray], facts: Any, target: Target) -> Compiled:
+    forms = _forms.get(traced.block)
+    if forms is None or forms.cached_op is not traced.cached_op:
+        forms = _forms[traced.block] = _Forms(traced.cached_op)
+    observer = _scope.state.observer
+    key = (facts, target, observer and observer.probe)
+    compiled = forms.by_key.get(key)
+    if compiled and compiled.shapes:
+        key = (key, tuple(x.shape for x in arrays))
+        compiled = compiled if list(key[1]) == compiled.shapes else forms.by_key.get(key)
+    if compiled is None:
+        if len(forms.by_key) >= _MOST_FORMS:
+            del forms.by_key[next(iter(forms.by_key))]
+        compiled = forms.by_key[key] = _compile(traced, arrays, facts, target)
+    return compiled
+
+
+def _compile(traced: Traced, arrays: Sequence[nd.NDArray], facts: Any, target: Target) -> Compiled:
+    names = traced.symbol.list_inputs()
+    sources = {
+        name: Source(dtype, x.shape, *flags)
+        for name, x, (dtype, _, *flags) in zip(names, arrays, facts, strict=True)
+    }
+    graph, holds_sizes = symbols.read(traced.symbol, sources)
+    observer = _scope.state.observer
+    planned = plan(graph, target, observer and observer.probe)
+    lowered = lower(planned, target.lowering)
+    position = {name: i for i, name in enumerate(names)}
+    inputs = [node for node in lowered.nodes if node.op == VARIABLE]
+    is_parameter = [bool(node.source and node.source.is_parameter) for node in inputs]
+    return Compiled(
+        planned,
+        traced.compile(symbols.write(lowered), is_parameter),
+        [None if node.name == LOSS_SCALE else position[node.name] for node in inputs],
+        [x.shape for x in arrays] if holds_sizes else None,
+    )

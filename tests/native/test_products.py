@@ -1,0 +1,154 @@
+"""Convolutions and matrix products on every engine, against stock fp32 and the portable lowering."""
+
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from mxnet.gluon import nn
+
+from gluon_mp import amp
+from gluon_mp._native import program
+from tests.support import (
+    Model,
+    assert_close,
+    check,
+    error,
+    exact,
+    floats,
+    initialize,
+    sequence,
+    step,
+    under_amp,
+)
+
+# The default is oneDNN's bfloat16 where the CPU has it.
+ENGINES = [os.environ.get("GLUON_MP_ENGINE", "default"), "widening", "onednn-fp32"]
+
+
+@pytest.fixture(params=ENGINES)
+def engine(request, monkeypatch):
+    monkeypatch.setenv("GLUON_MP_ENGINE", request.param)
+    return request.param
+
+
+CASES = {
+    "pointwise": (lambda: nn.Conv2D(37, 1), (3, 19, 7, 5)),
+    "pointwise, wide": (lambda: nn.Conv2D(530, 1, use_bias=False), (2, 300, 12, 11)),
+    "pointwise, strided": (lambda: nn.Conv2D(24, 1, 2), (2, 17, 7, 8)),
+    "3x3, small": (lambda: nn.Conv2D(5, 3, padding=1), (1, 3, 3, 2)),
+    "3x3, winograd": (lambda: nn.Conv2D(70, 3, padding=1), (5, 67, 27, 30)),
+    "3x3, winograd, no padding": (lambda: nn.Conv2D(32, 3), (2, 40, 14, 18)),
+    "3x3, winograd, dilated": (lambda: nn.Conv2D(48, 3, padding=2, dilation=2), (2, 48, 15, 16)),
+    "3x3, winograd, grouped": (lambda: nn.Conv2D(66, 3, padding=1, groups=2), (2, 70, 16, 16)),
+    "first layer": (lambda: nn.Conv2D(20, 7, 2, 3), (2, 3, 23, 31)),
+    "uneven": (lambda: nn.Conv2D(9, (2, 5), (3, 2), (1, 0), (2, 1)), (2, 11, 13, 14)),
+    "grouped": (lambda: nn.Conv2D(63, 3, 2, 1, groups=3), (2, 57, 9, 9)),
+    "narrow groups": (lambda: nn.Conv2D(32, 3, padding=1, groups=8), (2, 32, 12, 12)),
+    "depth multiplier": (lambda: nn.Conv2D(12, 3, groups=6), (2, 6, 7, 7)),
+    "depthwise": (lambda: nn.Conv2D(43, 3, padding=1, groups=43), (2, 43, 9, 17)),
+    "depthwise, strided": (lambda: nn.Conv2D(16, 5, 2, 2, groups=16), (3, 16, 11, 26)),
+    "depthwise, dilated": (lambda: nn.Conv2D(8, 3, 1, 4, 4, groups=8), (1, 8, 3, 3)),
+    "1D": (lambda: nn.Conv1D(10, 4, 2, 1), (3, 7, 21)),
+    "3D": (lambda: nn.Conv3D(10, (3, 2, 3), (2, 1, 1), (1, 0, 1)), (2, 5, 6, 5, 7)),
+    "3D, spatial": (lambda: nn.Conv3D(32, (1, 3, 3), padding=(0, 1, 1)), (2, 32, 3, 8, 8)),
+    "transposed": (lambda: nn.Conv2DTranspose(9, 4, 2, 1), (2, 13, 5, 6)),
+    "transposed, extra row": (
+        lambda: nn.Conv2DTranspose(6, 3, 2, 1, 1, groups=2, in_channels=4),
+        (2, 4, 5, 5),
+    ),
+    "transposed, cropped": (lambda: nn.Conv1DTranspose(5, 2, 3, 2), (2, 3, 6)),
+    "transposed, winograd": (lambda: nn.Conv2DTranspose(40, 3, padding=1), (2, 32, 16, 16)),
+    "dense": (lambda: nn.Dense(29), (5, 3, 7)),
+    "dense, deep": (lambda: nn.Dense(7, use_bias=False), (3, 5000)),
+    "dense, last axis": (lambda: nn.Dense(70, flatten=False), (9, 31, 45)),
+    "dense, ReLU": (lambda: nn.Dense(33, activation="relu"), (17, 9)),
+    "convolution, ReLU": (lambda: nn.Conv2D(11, 3, activation="relu"), (2, 4, 6, 6)),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_matches_fp32(case, dtype, engine):
+    make, shape = CASES[case]
+    check(make(), [shape], dtype, roundings=1)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_matches_the_portable_lowering(case, dtype, monkeypatch):
+    make, shape = CASES[case]
+    net, x = make(), exact(shape)
+    native = under_amp(initialize(net, x), [x], dtype)
+    monkeypatch.setenv("GLUON_MP_NATIVE", "0")
+    assert_close(native, under_amp(net, [x], dtype), dtype, roundings=0.25)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if "winograd" in case])
+def test_winograd_cases_reach_that_kernel(case, monkeypatch):
+    monkeypatch.setenv("GLUON_MP_ENGINE", "widening")
+    make, shape = CASES[case]
+    net, x = make(), exact(shape)
+    initialize(net, x)
+    with program.timed_layers() as timings:
+        under_amp(net, [x], "bfloat16")
+    assert "winograd" in {run.kernel for runs in timings.values() for run in runs}
+
+
+@pytest.mark.parametrize("case", ["pointwise", "3x3, winograd", "depthwise", "grouped", "dense"])
+def test_weight_gradients_arrive_in_fp32(case, dtype, engine):
+    make, shape = CASES[case]
+    net, x = make(), exact(shape)
+    expected = step(initialize(net, x), [x])
+    actual = under_amp(net, [x], dtype)
+    for name in net.collect_params():
+        assert error(actual[name], expected[name]) < 2e-5
+
+
+@pytest.mark.parametrize("layer", ["pointwise", "pointwise, strided", "depthwise", "dense"])
+def test_gradients_of_two_readers_are_summed(layer, dtype, engine):
+    make, shape = CASES[layer]
+    check(Model(lambda F, x, a, b: a(x) + b(x), make(), make()), [shape], dtype)
+
+
+@pytest.mark.parametrize("transpose_a", [False, True])
+@pytest.mark.parametrize("transpose_b", [False, True])
+@pytest.mark.parametrize("op, leading", [("dot", ()), ("batch_dot", (3,)), ("batch_dot", (2, 3))])
+def test_matrix_products(op, leading, transpose_a, transpose_b, dtype, engine):
+    a, b = (13, 21)[:: -1 if transpose_a else 1], (21, 18)[:: -1 if transpose_b else 1]
+    turns = {"transpose_a": transpose_a, "transpose_b": transpose_b}
+    net = Model(lambda F, x, y: getattr(F, op)(x, y, **turns))
+    check(net, [leading + a, leading + b], dtype, roundings=1)
+
+
+@pytest.mark.parametrize("case", ["3x3, winograd", "narrow groups", "depthwise", "first layer"])
+def test_inference_folds_batch_norm_and_follows_its_changes(case, dtype, engine):
+    make, shape = CASES[case]
+    norm = nn.BatchNorm()
+    net = Model(lambda F, x, a, b, n: F.relu(n(a(x)) + b(x)), make(), make(), norm)
+    x = exact(shape)
+    initialize(net, x)
+    variance = norm.running_var.data().copy()
+    expected = []
+    for factor in (1, 4):
+        norm.running_var.set_data(variance * factor)
+        expected.append(floats(net(x)))
+    amp.init(dtype, layout_optimization=True)
+    net.hybridize()
+    for factor, wanted in zip((1, 4), expected, strict=True):
+        norm.running_var.set_data(variance * factor)
+        assert_close({"y": floats(net(x))}, {"y": wanted}, dtype)
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_random_convolutions(data):
+    number = lambda low, high: data.draw(st.integers(low, high))  # noqa: E731
+    pair = lambda low, high: (number(low, high), number(low, high))  # noqa: E731
+    groups, kernel, dilation = data.draw(st.sampled_from([1, 1, 2, 6])), pair(1, 4), pair(1, 2)
+    layer = nn.Conv2D(groups * number(1, 20), kernel, pair(1, 3), pair(0, 3), dilation, groups)
+    size = np.multiply(np.subtract(kernel, 1), dilation) + pair(1, 9)
+    os.environ["GLUON_MP_ENGINE"], before = data.draw(st.sampled_from(ENGINES)), ENGINES[0]
+    try:
+        check(sequence(layer), [(number(2, 3), groups * number(1, 20), *size)], "bfloat16", 1)
+    finally:
+        os.environ["GLUON_MP_ENGINE"] = before
