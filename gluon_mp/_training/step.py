@@ -18,6 +18,7 @@ from .gradients import Gradients
 from .scalers import LossScaler, make_scaler, number
 from .statistics import Owner
 from .tracking import Schedule, numbers_of
+from .watching import watch_statistics
 
 LIVE: "weakref.WeakSet[Stepper]" = weakref.WeakSet()
 
@@ -57,6 +58,7 @@ class Stepper:
         self._chosen_scaler = scaler
         if because := self.must_check():
             self.parts.refuse_store_updates(because)
+            watch_statistics()
 
     @property
     def scaler(self) -> LossScaler:

@@ -14,6 +14,7 @@ from ..optimizer._mixin import with_masters
 from . import states
 from .scalers import LossScaler
 from .step import Stepper
+from .watching import watch_statistics
 
 
 class Trainer(Base):
@@ -107,6 +108,7 @@ class Trainer(Base):
             if parts.on_store:
                 states.take_over(stepper)
             stepper.follow_policy()
+            watch_statistics()
         parts.connect(locally=bool(because))
         return bool(because)
 

@@ -13,6 +13,7 @@ from .._mxnet.gradients import trainer_of
 from .._training.scalers import LossScaler, NoLossScaler
 from .._training.step import LIVE, Stepper
 from .._training.trainer import adopt, steppers_of
+from . import _loss_heads
 
 
 def init_trainer(
@@ -53,7 +54,8 @@ def scale_loss(loss: Any, optimizer_or_trainer: Any) -> Iterator[Any]:
     listeners = [other.gradients.overhear(factor) for other in others]
     scaled = losses if factor == 1 else _multiplied(losses, factor)
     try:
-        yield scaled if several else scaled[0]
+        with _loss_heads.scaled_by(factor):
+            yield scaled if several else scaled[0]
     finally:
         for finish in listeners:
             finish()
