@@ -86,14 +86,6 @@ class Run:
             )
         self.devices = [mx.gpu(index) for index in gpus] or [mx.cpu()]
         _seed(args.seed)
-        if args.amp:
-            amp.init(
-                args.target_dtype,
-                layout_optimization=args.auto_layout,
-                opt_level=args.opt_level or "O1",
-                loss_scale=args.loss_scale,
-            )
-            self._undo.callback(amp.reset)
 
     def log(self, message: str) -> None:
         """Prints from rank 0, and adds to the log file once training has begun."""
@@ -133,11 +125,20 @@ class Run:
         return tqdm(items, title, leave=False, disable=None if self.is_chief else True, **kwargs)
 
     def prepare(self, net: mx.gluon.Block) -> mx.gluon.Block:
-        """Gives the parameters the dtype that the flags ask for."""
-        if self.args.opt_level:
+        """Applies the precision flags. Until the first call, models are built in stock float32."""
+        args = self.args
+        if args.amp:
+            amp.init(
+                args.target_dtype,
+                layout_optimization=args.auto_layout,
+                opt_level=args.opt_level or "O1",
+                loss_scale=args.loss_scale,
+            )
+            self._undo.callback(amp.reset)
+        if args.opt_level:
             amp.prepare(net)
-        elif self.args.dtype not in (None, "float32"):
-            gluon_mp.cast(net, self.args.dtype)
+        elif args.dtype not in (None, "float32"):
+            gluon_mp.cast(net, args.dtype)
         return net
 
     def trainer(self, params: Any, optimizer: str, options: dict[str, Any], **kwargs: Any) -> Any:

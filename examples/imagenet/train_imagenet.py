@@ -101,13 +101,11 @@ def evaluate(run: common.Run, net: Any, loader: common.Loader) -> dict[str, floa
     return {"val_top1": top1, "val_top5": top5}
 
 
-def train(run: common.Run, net: Any, data: Data) -> None:
+def train(run: common.Run, net: Any, teacher: Any, data: Data) -> None:
     args, classes = run.args, len(data.classes)
     train_loader, val_loader = training_loader(run, data), validation_loader(run, data)
-    teacher, loss_fn = None, mx.gluon.loss.SoftmaxCrossEntropyLoss(sparse_label=False)
-    if args.teacher and args.hard_weight < 1:
-        teacher = run.prepare(models.teacher(args, classes, run.devices))
-        teacher.hybridize(args.mode != "imperative", static_alloc=True, static_shape=True)
+    loss_fn = mx.gluon.loss.SoftmaxCrossEntropyLoss(sparse_label=False)
+    if teacher is not None:
         loss_fn = gluoncv.loss.DistillationSoftmaxCrossEntropyLoss(
             args.temperature, args.hard_weight, sparse_label=False
         )
@@ -141,13 +139,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         data = open_data(args)
         run.log(f"{data.name}: {len(data.classes)} classes, {data.val.count} validation images")
         run.use_classes(data.classes)
-        net = run.prepare(models.student(args, len(data.classes), run.devices))
-        net.hybridize(args.mode != "imperative", static_alloc=True, static_shape=True)
+        net, teacher = models.student(args, len(data.classes), run.devices), None
+        if args.teacher and args.hard_weight < 1 and not args.eval:
+            teacher = models.teacher(args, len(data.classes), run.devices)
+        for model in (net,) if teacher is None else (net, teacher):
+            run.prepare(model)
+            model.hybridize(args.mode != "imperative", static_alloc=True, static_shape=True)
         if args.eval:
             run.restore(net)
             run.report(evaluate(run, net, validation_loader(run, data)))
         else:
-            train(run, net, data)
+            train(run, net, teacher, data)
 
 
 if __name__ == "__main__":

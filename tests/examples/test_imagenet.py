@@ -70,6 +70,7 @@ def weights(file):
     return np.concatenate([array.asnumpy().ravel() for array in mx.nd.load(file).values()])
 
 
+@pytest.mark.filterwarnings("error:.*not hybridized")
 def test_the_demo_trains_a_zoo_model_and_fills_the_run_folder(tmp_path):
     flags = "--num-epochs 1 --num-training-samples 64 --input-size 8 --amp --auto-layout"
     train_imagenet.main([*flags.split(), "--save-dir", str(tmp_path)])

@@ -150,7 +150,7 @@ def test_each_model_takes_a_mixed_precision_step_with_both_heads(flags):
     args = parse_train_args(f"{TINY} {flags} --aux --amp --auto-layout".split())
     with common.Run(args) as run:
         net = models.build(args, 3, run.devices)
-        net.hybridize()
+        run.prepare(net).hybridize()
         trainer = run.trainer(net.collect_params(), "sgd", {"learning_rate": 0.01})
         watched = [net.conv1.weight, net.head.block[-1].weight, net.auxlayer.block[-1].weight]
         before = [weight.data().asnumpy() for weight in watched]
