@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from mxnet import nd
@@ -33,10 +33,13 @@ def grads_of(param: Parameter) -> list[nd.NDArray]:
     return classic(param._grad or param.list_grad())
 
 
-def show_grads(param: Parameter, arrays: list[nd.NDArray]) -> None:
-    """Makes `param.grad()` give `arrays`. `backward` still writes where it did."""
-    is_numpy = isinstance(param._data[0], mxnp.ndarray)
-    param._grad = [array.as_np_ndarray() for array in arrays] if is_numpy else arrays
+def show_grads(param: Parameter, arrays: list[nd.NDArray]) -> Callable[[], None]:
+    """Makes `param.grad()` give `arrays` until the result is called. `backward` is unaffected."""
+    # In place, since a new list is the sign that a parameter has been cast, moved or frozen.
+    shown, originals = param._grad, list(param._grad)
+    is_numpy = isinstance(originals[0], mxnp.ndarray)
+    shown[:] = [array.as_np_ndarray() for array in arrays] if is_numpy else arrays
+    return functools.partial(shown.__setitem__, slice(None), originals)
 
 
 @functools.cache

@@ -41,6 +41,7 @@ class Gradients:
         #: A place for each parameter in a row of votes, whose last row needs three.
         self._width = max(3, len(self._params))
         self._stand_ins: dict[int, list[_StandIn]] = {}
+        self._undo: list[Callable[[], None]] = []
         self.clear()
 
     def clear(self) -> None:
@@ -208,7 +209,7 @@ class Gradients:
                 if index not in self._stand_ins and parameter_dtype(param) in HALVES:
                     pairs = [_StandIn(copy_as(grad, FLOAT32), grad) for grad in grads_of(param)]
                     self._stand_ins[index] = pairs
-                    show_grads(param, [pair.wide for pair in pairs])
+                    self._undo.append(show_grads(param, [pair.wide for pair in pairs]))
 
     def hand_over(self) -> None:
         """Rounds the results into the 16-bit arrays too: the user may have kept hold of those."""
@@ -234,9 +235,6 @@ class Gradients:
                     pairs[device] = _StandIn(wide, original)
 
     def _put_back(self) -> None:
-        for index, pairs in self._stand_ins.items():
-            param = self._params[index]
-            # Freezing or casting a parameter has dropped the stand-ins already.
-            if param.grad_req != "null" and parameter_dtype(param) == dtype_of(pairs[0].original):
-                show_grads(param, [pair.original for pair in pairs])
-        self._stand_ins = {}
+        while self._undo:
+            self._undo.pop()()
+        self._stand_ins.clear()
