@@ -59,7 +59,7 @@ def parameter_dtypes(params: Iterable[Parameter]) -> set[str]:
 
 
 def trainable(params: Sequence[Parameter]) -> list[int]:
-    return [index for index, param in enumerate(params) if param._grad_req != "null"]
+    return [index for index, param in enumerate(params) if param.grad_req != "null"]
 
 
 def take_fresh(params: Sequence[Parameter]) -> set[tuple[int, int]]:

@@ -183,6 +183,19 @@ def test_a_trainer_with_nothing_to_train_does_nothing(empty):
     assert (net.values, trainer.skipped_steps, trainer.loss_scale) == ([1], 0, 65536)
 
 
+def test_a_constant_is_not_trained_but_is_saved(tmp_path):
+    amp.init("float16")
+    nets = [Weight(ctx=TWO), Weight(ctx=TWO)]
+    for value, net in enumerate(nets):
+        net.table = net.params.get_constant("table", nd.array([value], dtype="int32"))
+        net.table.initialize(ctx=TWO)
+    trainer = sgd(nets[0])
+    assert step(nets[0], trainer, 1, 1)
+    gluon_mp.save_checkpoint(tmp_path / "run", nets[0], trainer)
+    gluon_mp.load_checkpoint(tmp_path / "run", nets[1], sgd(nets[1]))
+    assert weights(nets[1], 1) == approx([0.8, 0])
+
+
 def test_set_data_overrides_the_master():
     net = Weight("float16")
     trainer = sgd(net, loss_scaler=1024)
