@@ -25,14 +25,14 @@ Step = Callable[[], None]
 OPTIONS = {"learning_rate": 1e-4, "momentum": 0.9}
 
 
-def make_step(net: gluon.Block, trainer: Any, shape: tuple[int, ...]) -> Step:
+def make_step(net: gluon.Block, trainer: Any, shape: tuple[int, ...], scales: bool = False) -> Step:
     x, y = nd.random.normal(shape=shape), nd.arange(shape[0]) % 10
     loss_fn = gluon.loss.SoftmaxCrossEntropyLoss()
 
     def step() -> None:
         with autograd.record():
             loss = loss_fn(net(x), y)
-        if isinstance(trainer, gluon_mp.Trainer):
+        if scales:
             with amp.scale_loss(loss, trainer) as scaled:
                 scaled.backward()
         else:
@@ -71,7 +71,9 @@ def resnet(args: argparse.Namespace) -> None:
     ours = gluon_mp.Trainer(params, "sgd", OPTIONS, loss_scaler=gluon_mp.DynamicLossScaler(2))
 
     def times(shape: tuple[int, ...], rounds: int) -> list[tuple[float, float]]:
-        return in_turn(make_step(net, base, shape), make_step(net, ours, shape), rounds)
+        return in_turn(
+            make_step(net, base, shape), make_step(net, ours, shape, scales=True), rounds
+        )
 
     # The cost does not depend on the input, and a small one adds less noise to it.
     cost = statistics.median(b - a for a, b in times((4, 3, 32, 32), 3 * args.rounds))
@@ -100,7 +102,7 @@ def tiny(args: argparse.Namespace) -> None:
             stock, net = _mlp(), _mlp()
             base = gluon.Trainer(stock.collect_params(), optimizer, options)
             ours = gluon_mp.Trainer(net.collect_params(), optimizer, options, loss_scaler=scaler)
-            sides = make_step(stock, base, (16, 16)), make_step(net, ours, (16, 16))
+            sides = make_step(stock, base, (16, 16)), make_step(net, ours, (16, 16), bool(scaler))
             times = in_turn(*sides, args.rounds, steps=50)
             print(
                 f"{optimizer}, loss_scaler={scaler!r}: stock takes "
@@ -115,7 +117,7 @@ def memory(args: argparse.Namespace) -> None:
     net = amp.prepare(_mlp(norm=True))
     scaler = gluon_mp.DynamicLossScaler(growth_interval=20, max_scale=2.0**60)
     trainer = gluon_mp.Trainer(net.collect_params(), "adam", loss_scaler=scaler, max_grad_norm=1)
-    step = make_step(net, trainer, (16, 16))
+    step = make_step(net, trainer, (16, 16), scales=True)
     for number in range(1, args.steps + 1):
         step()
         if number % max(args.steps // 10, 1) == 0:
