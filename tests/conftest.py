@@ -40,3 +40,8 @@ def lowering(request, monkeypatch):
     elif loader.absence():
         pytest.skip(f"no native core: {loader.absence()}")
     return request.param
+
+
+@pytest.fixture(params=["eager", "hybridized"])
+def hybrid(request):
+    return request.param == "hybridized"

@@ -1,11 +1,11 @@
 """Runs a model under stock fp32 and under AMP, and compares what comes out."""
 
-import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon, nd
 
 import gluon_mp
 from gluon_mp import amp
+from gluon_mp.amp import _hybrid
 
 #: Half the spacing of each dtype's values, relative to their size.
 ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
@@ -115,13 +115,4 @@ def half(F, x):
 
 def planned(net):
     """The nodes that a hybridized Block was last compiled to, before its lowering."""
-    from gluon_mp.amp import _hybrid
-
     return list(_hybrid._forms[net].by_key.values())[-1].planned.nodes
-
-
-def gpus():
-    try:
-        return mx.context.num_gpus()
-    except mx.MXNetError:
-        return 0

@@ -39,7 +39,7 @@ class Source:
     """What a graph is compiled for, of one of its inputs."""
 
     dtype: str
-    shape: tuple[int, ...] = field(compare=False)
+    shape: tuple[int, ...] | None = field(compare=False)
     is_parameter: bool = False
     wants_gradient: bool = False
     is_sparse: bool = False

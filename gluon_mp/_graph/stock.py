@@ -7,6 +7,9 @@ from .._policy.table import BATCH_NORMS, EXACT, GPU_KERNELS
 from .graph import CAST, VARIABLE, Casts, Graph, Node, Type, Value, derive
 from .layout import CONVOLUTIONS
 
+#: On a 16-bit node that runs in fp32 for want of a kernel.
+FALLBACK = "__amp_fallback__"
+
 
 def widen(graph: Graph, takes_half: Callable[[Node], bool]) -> Graph:
     """Runs every other 16-bit operator in fp32, between casts."""
@@ -17,7 +20,9 @@ def widen(graph: Graph, takes_half: Callable[[Node], bool]) -> Graph:
             return None
         _require_fp32_statistics(node)
         wide = [cast(v, FLOAT32, node.name) if v.dtype in HALVES else v for v in inputs]
-        results = node.but(inputs=wide, types=_fp32_types(node)).results
+        is_half = any(t.dtype in HALVES for t in node.types)
+        attrs = {**node.attrs, FALLBACK: "1"} if is_half else node.attrs
+        results = node.but(inputs=wide, types=_fp32_types(node), attrs=attrs).results
         return [cast(v, t.dtype, node.name) for v, t in zip(results, node.types, strict=True)]
 
     return graph.rewrite(rule)
@@ -116,7 +121,8 @@ def lower_for_gpu(graph: Graph) -> Graph:
 def cudnn_runs(node: Node) -> bool:
     """Whether MXNet 1.9.1 has a GPU kernel for a channels-last node."""
     if node.op in CONVOLUTIONS:
-        # Only cuDNN takes NHWC, and its grouped transposed convolution assumes NCHW offsets.
+        # Only cuDNN takes channels-last, with two spatial axes. Its grouped transposed convolution
+        # finds each group at NCHW's offsets.
         grouped = node.op == "Deconvolution" and node.attr("num_group", 1) > 1
         return node.types[0].rank == 4 and not (node.attr("cudnn_off") or grouped)
     return node.op in ("BatchNorm", "Pooling")

@@ -59,7 +59,7 @@ def _read(document: dict[str, Any], sources: Mapping[str, Source]) -> tuple[Grap
         inputs = [Value(nodes[i], slot) for i, slot, *_ in entry["inputs"]]
         if op == VARIABLE:
             source = sources[name]
-            types = [Type(source.dtype, len(source.shape))]
+            types = [Type(source.dtype, None if source.shape is None else len(source.shape))]
             nodes.append(Node(op, name, [], types, attrs, source))
             continue
         dynamic = op in _DYNAMIC_SHAPES or any(value.rank is None for value in inputs)
@@ -101,7 +101,8 @@ def _infer(
         if entry["op"] == VARIABLE:
             source = sources[entry["name"]]
             attrs["__dtype__"] = str(CODES[FLOAT32 if source.dtype in HALVES else source.dtype])
-            attrs["__shape__"] = str(source.shape)
+            if source.shape is not None:
+                attrs["__shape__"] = str(source.shape)
         entries.append({**entry, "attrs": attrs})
     used = [*document["heads"], *(value for entry in entries for value in entry["inputs"])]
     keys = sorted({(index, slot) for index, slot, *_ in used})

@@ -1,12 +1,18 @@
 """What a Block is made of."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import Enum, auto
+from typing import Any, TypeVar
 
-from mxnet import gluon
+import mxnet as mx
+from mxnet import gluon, nd
 from mxnet.gluon import Block, Parameter, nn
 
+from .._dtypes import name_of
+
+AnySymbolBlock = TypeVar("AnySymbolBlock", bound=gluon.SymbolBlock)
 _NORM_OPERATORS = ("BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm")
 
 
@@ -52,3 +58,80 @@ def parameter_roles(block: Block) -> dict[Parameter, Role]:
         return Role.NORM if param.name in norms else Role.WEIGHT
 
     return {param: role(param) for param in block.collect_params().values()}
+
+
+def parameter_dtypes(block: Block) -> set[str]:
+    return {name_of(p.dtype) for p in block.collect_params().values() if p.dtype is not None}
+
+
+def traced_symbol(block: gluon.HybridBlock) -> tuple[mx.sym.Symbol, list[str]]:
+    """A Block's graph, and the names of its data inputs."""
+    if not block._cached_graph:
+        raise RuntimeError("this Block has no graph yet; call hybridize(), then run it once")
+    data, symbol = block._cached_graph
+    return symbol, [variable.name for variable in data]
+
+
+def symbol_copy(block: gluon.HybridBlock, kind: type[AnySymbolBlock]) -> AnySymbolBlock:
+    """A SymbolBlock with `block`'s graph and signature, and parameters that have no values."""
+    data, symbol = block._cached_graph
+    # Its constructor infers dtypes, which fails on a graph that declares 16-bit parameters.
+    untyped = json.loads(symbol.tojson(remove_amp_cast=False))
+    for node in untyped["nodes"]:
+        node.get("attrs", {}).pop("__dtype__", None)
+    loaded = mx.sym.load_json(json.dumps(untyped))
+    copy = kind(loaded if type(symbol) is mx.sym.Symbol else loaded.as_np_ndarray(), list(data))
+    copy._in_format, copy._out_format = block._in_format, block._out_format
+    return copy
+
+
+def reduced(param: Parameter) -> nd.NDArray:
+    """A copy of a parameter's value, on the CPU."""
+    return param._reduce()
+
+
+def give_value(param: Parameter, value: nd.NDArray, ctx: Any) -> None:
+    param._load_init(value, ctx, cast_dtype=True, dtype_source="saved")
+
+
+def save_arrays(path: str, arrays: dict[str, nd.NDArray]) -> None:
+    (mx.npx.save if mx.util.is_np_array() else nd.save)(path, arrays)
+
+
+def rebuilt_buckets(module: Any, convert: Callable[[mx.sym.Symbol], tuple[Any, Any, Any]]) -> Any:
+    """A BucketingModule like `module`, whose symbols and parameters `convert` gives."""
+
+    def generate(key: Any) -> tuple[Any, Any, Any]:
+        symbol, data_names, label_names = module._call_sym_gen(key)
+        return convert(symbol)[0], data_names, label_names
+
+    converted = {key: convert(bucket.symbol) for key, bucket in module._buckets.items()}
+    _, arg_params, aux_params = converted[module._default_bucket_key]
+    settings = ("context", "work_load_list", "fixed_param_names", "state_names", "group2ctxs")
+    return mx.mod.BucketingModule.load_dict(
+        {key: symbol for key, (symbol, _, _) in converted.items()},
+        generate,
+        module._default_bucket_key,
+        {name: value.copy() for name, value in arg_params.items()},
+        {name: value.copy() for name, value in aux_params.items()},
+        logger=module.logger,
+        **{name: getattr(module, f"_{name}") for name in (*settings, "compression_params")},
+    )
+
+
+@contextmanager
+def on_copies(block: Block) -> Iterator[None]:
+    """Lets a Block run on copies of its parameters and gradients, and puts its own back."""
+    fields = ("_data", "_grad", "_dtype", "_var")
+    params = list(block.collect_params().values())
+    saved = [[getattr(param, field) for field in fields] for param in params]
+    try:
+        for param in params:
+            if param._data is not None:
+                with mx.autograd.pause():
+                    param._data = [x.copy() for x in param._data]
+                param._init_grad()
+        yield
+    finally:
+        for param, values in zip(params, saved, strict=True):
+            vars(param).update(zip(fields, values, strict=True))

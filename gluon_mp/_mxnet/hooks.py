@@ -1,5 +1,6 @@
 """The places where MXNet is intercepted. What happens there is the caller's business."""
 
+import ctypes
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -87,17 +88,31 @@ class Traced(NamedTuple):
     def run_stock(self, arrays: Sequence[nd.NDArray]) -> Any:
         return _stock_call(self.cached_op, *arrays)
 
-    def compile(self, symbol: mx.sym.Symbol, is_parameter: Sequence[bool]) -> nd.CachedOp:
+    def compile(
+        self, symbol: mx.sym.Symbol, is_parameter: Sequence[bool], observed: bool
+    ) -> nd.CachedOp:
         indices = [
             ("data_indices", [i for i, flag in enumerate(is_parameter) if not flag]),
             ("param_indices", [i for i, flag in enumerate(is_parameter) if flag]),
         ]
-        cached_op = nd.CachedOp(symbol, indices + self.block._flags)
+        # With static memory, MXNet runs operators in bulks that cannot be watched one by one.
+        cached_op = nd.CachedOp(symbol, indices + ([] if observed else self.block._flags))
         cached_op.is_np_sym = self.cached_op.is_np_sym
         return cached_op
 
-    def run(self, cached_op: nd.CachedOp, arrays: Sequence[nd.NDArray]) -> Any:
-        if self.block._callback:
+    def run(
+        self,
+        cached_op: nd.CachedOp,
+        arrays: Sequence[nd.NDArray],
+        after: Callable[[str, str], None] | None,
+    ) -> Any:
+        def finished(name: bytes, op: bytes, handle: int) -> None:
+            nd.NDArray(ctypes.c_void_p(handle)).wait_to_read()
+            after(name.decode(), op.decode())  # type: ignore[misc]
+
+        if after:
+            cached_op._register_op_hook(finished)
+        elif self.block._callback:
             cached_op._register_op_hook(self.block._callback, self.block._monitor_all)
         return _stock_call(cached_op, *arrays)
 

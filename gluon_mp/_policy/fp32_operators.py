@@ -106,8 +106,8 @@ _GROUPS = (
     _slice_assign_scalar _sparse_retain _zeros _zeros_without_dtype amp_multicast arccos arccosh
     arcsin arcsinh arctan arctanh broadcast_div broadcast_hypot broadcast_mod broadcast_power
     cast_storage cbrt ceil col2im cos cosh degrees diag elemwise_div erf erfinv exp expm1
-    fill_element_0index fix floor gamma gammaln im2col log log10 log1p log2 ones_like radians rcbrt
-    reciprocal rint round rsqrt scatter_nd sign sin sinh sqrt square tan trunc zeros_like
+    fill_element_0index fix floor gamma gammaln im2col log log10 log1p log2 radians rcbrt
+    reciprocal rint round rsqrt scatter_nd sign sin sinh sqrt square tan trunc
     """,
 )
 FP32_OPERATORS = frozenset(" ".join(_GROUPS).split())

@@ -8,6 +8,8 @@ from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES
 from .levels import Policy
 from .table import CONDITIONAL_FP32, KINDS, NEVER_CAST, SCALAR_ARITHMETIC, Kind
 
+#: On a node that its user has excluded from 16 bits.
+EXCLUDED = "__amp_excluded__"
 _FLOAT16_RANGE = (2.0**-14, 65504.0)
 
 
@@ -38,6 +40,8 @@ def kind_of(op: str, attrs: Mapping[str, str], policy: Policy | None) -> Kind:
     kind = KINDS.get(op, Kind.FP32)
     if kind in (Kind.CAST, Kind.UNTOUCHED):
         return kind
+    if EXCLUDED in attrs:
+        return Kind.FP32
     if policy and (op in policy.fp32_ops or _meets(op, attrs, policy.conditional_fp32_ops)):
         return Kind.FP32
     if policy and op in policy.low_ops:

@@ -32,7 +32,7 @@ EXACT = _names("""
     _npi_where _npx_relu _npx_reshape _rnn_param_concat _slice_assign _split_v2 abs batch_take
     broadcast_axis broadcast_like broadcast_maximum broadcast_minimum broadcast_to depth_to_space
     expand_dims gather_nd negative pick relu repeat reshape_like reverse slice slice_axis slice_like
-    space_to_depth squeeze stack take tile transpose where
+    space_to_depth squeeze stack take tile transpose where zeros_like ones_like
 """)
 
 _WIDEST = _names("""
@@ -112,6 +112,9 @@ LOSS_HEADS = _names("""
     LinearRegressionOutput LogisticRegressionOutput MAERegressionOutput MakeLoss SVMOutput
     SoftmaxOutput make_loss
 """)
+
+#: Operators whose `out` has to be their first input.
+IN_PLACE = _names("_npi_boolean_mask_assign_scalar _npi_boolean_mask_assign_tensor _scatter_set_nd")
 
 #: What a GPU runs directly on float16. The others, some of whose backward kernels sum in float16,
 #: run in fp32 between two casts.

@@ -1,18 +1,43 @@
 """Automatic mixed precision. A drop-in for `mxnet.contrib.amp`."""
 
+from ._convert import convert_bucketing_module, convert_hybrid_block, convert_model, convert_symbol
+from ._diagnosis import diagnose
+from ._explain import explain
 from ._functions import float_function, half_function, promote_function
+from ._lists import (
+    list_conditional_fp32_ops,
+    list_fp32_ops,
+    list_loss_output_functions,
+    list_lp16_fp32_ops,
+    list_lp16_ops,
+    list_lp16_use_fp32_params,
+    list_widest_type_cast,
+)
 from ._scaling import init_trainer, scale_loss, unscale
 from ._scope import autocast
 from ._setup import init, prepare, reset
 
 __all__ = [
     "autocast",
+    "convert_bucketing_module",
+    "convert_hybrid_block",
+    "convert_model",
+    "convert_symbol",
+    "diagnose",
+    "explain",
     "float_function",
     "half_function",
-    "prepare",
-    "promote_function",
     "init",
     "init_trainer",
+    "list_conditional_fp32_ops",
+    "list_fp32_ops",
+    "list_loss_output_functions",
+    "list_lp16_fp32_ops",
+    "list_lp16_ops",
+    "list_lp16_use_fp32_params",
+    "list_widest_type_cast",
+    "prepare",
+    "promote_function",
     "reset",
     "scale_loss",
     "unscale",

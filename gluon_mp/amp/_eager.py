@@ -16,7 +16,7 @@ from .._mxnet.arrays import dtype_of
 from .._mxnet.hooks import Call
 from .._native import program
 from .._policy.rules import Decision, Setting, decide, in_fp32, kind_of
-from .._policy.table import BATCH_NORMS, GPU_KERNELS, KINDS, LOSS_HEADS, Kind
+from .._policy.table import BATCH_NORMS, GPU_KERNELS, IN_PLACE, KINDS, LOSS_HEADS, Kind
 from . import _handoff, _loss_heads, _scope
 
 
@@ -82,6 +82,8 @@ def _write(result: nd.NDArray, out: nd.NDArray) -> None:
     dtype = dtype_of(out)
     if {dtype_of(result), dtype} <= set(FLOATS):
         result = _handoff.cast(result, dtype)
+    if result is out:
+        return
     if autograd.is_recording() and dtype in HALVES and _handoff.parameter_of(result) is None:
         result = _handoff.use(result)
     convert(result, dtype, out)
@@ -122,7 +124,9 @@ def _run_stock(call: Call, decision: Decision, on_gpu: bool) -> list[nd.NDArray]
         attrs = {**attrs, "ctx": str(out.context), "dtype": FLOAT32}
         wide = nd.empty(out.shape, out.context)
         return [call._replace(attrs=attrs, out=wide).run()]
-    results = call._replace(inputs=inputs, attrs=attrs, out=None, returns_list=True).run()
+    # An indexed assignment insists on writing to its first input, which is now a widened copy.
+    out = inputs[:1] if call.op in IN_PLACE and call.out is not None else None
+    results = call._replace(inputs=inputs, attrs=attrs, out=out, returns_list=True).run()
     count = 1 if call.op in BATCH_NORMS else len(results)
     return [
         _handoff.cast(x, decision.result) if i < count and dtype_of(x) in FLOATS else x

@@ -1,12 +1,14 @@
 """Installs and removes everything that gluon_mp changes in MXNet."""
 
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import mxnet as mx
 from mxnet import autograd, nd
-from mxnet.gluon import Block, Parameter
+from mxnet.gluon import Block, HybridBlock, Parameter
 
 from .. import _dtypes
 from .._dtypes import BFLOAT16, FLOAT32, HALVES
@@ -18,9 +20,13 @@ from .._native import loader, program
 from .._policy.levels import active_policy
 from .._training.watching import watch_statistics
 from .._warnings import warn_once
-from . import _eager, _handoff, _hybrid, _scope
+from . import _eager, _export, _handoff, _hybrid, _scope
 
 Original = Callable[..., Any]
+
+
+#: Blocks that need the hooks whether AMP is on or off, as one with 16-bit parameters does.
+keepers: "weakref.WeakSet[Block]" = weakref.WeakSet()
 
 
 def install() -> None:
@@ -30,6 +36,18 @@ def install() -> None:
 
 def are_installed() -> bool:
     return is_installed(_install)
+
+
+@contextmanager
+def borrowed() -> Iterator[None]:
+    """The hooks, for a scope that works with AMP off too."""
+    were_installed = are_installed()
+    install()
+    try:
+        yield
+    finally:
+        if not (were_installed or active_policy() or keepers):
+            uninstall()
 
 
 def uninstall() -> None:
@@ -44,6 +62,7 @@ def _install(patches: Patches) -> None:
     hooks.around_tensordot(patches, _in_fp32)
     half_parameters.install(patches)
     patches.wrap(Block, "__call__", _call_block)
+    patches.wrap(HybridBlock, "export", _export.export_block)
     patches.wrap(Parameter, "data", _data)
     patches.wrap(Parameter, "set_data", _set_data)
     patches.wrap(nd.NDArray, "asnumpy", _asnumpy)

@@ -1,8 +1,9 @@
 """Compiles a hybridized Block for the inputs and the mode that it is called with."""
 
+import functools
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mxnet import autograd, nd
@@ -12,12 +13,14 @@ from .._arrays import is_on_cpu
 from .._dtypes import HALVES
 from .._graph import symbols
 from .._graph.compiler import Lowering, Target, lower, plan
+from .._graph.export import exclude
 from .._graph.graph import VARIABLE, Graph, Source
 from .._graph.precision import LOSS_SCALE
 from .._mxnet.arrays import dtype_of
 from .._mxnet.hooks import Traced
 from .._native import program
 from . import _handoff, _loss_heads, _scope
+from ._export import ConvertedBlock
 
 #: Compiled forms kept for a Block. Most graphs need two: for training and for inference.
 _MOST_FORMS = 16
@@ -50,6 +53,9 @@ def run(traced: Traced, arrays: Sequence[nd.NDArray]) -> Any:
     on_gpu = not is_on_cpu(arrays[0])
     blocks, observer = _scope.state.blocks, _scope.state.observer
     setting = _scope.setting(on_gpu, in_model=True)
+    conversion = traced.block.conversion if isinstance(traced.block, ConvertedBlock) else None
+    if conversion:
+        setting = replace(setting, policy=conversion.policy)
     recording = autograd.is_recording()
     facts = tuple(_facts(x, recording) for x in arrays)
     if not (setting.policy or observer or any(dtype in HALVES for dtype, *_ in facts)):
@@ -63,9 +69,8 @@ def run(traced: Traced, arrays: Sequence[nd.NDArray]) -> Any:
         arrays = [_handoff.use(x) if fact[3] else x for x, fact in zip(arrays, facts, strict=True)]
     scale = _loss_heads.scale_on
     inputs = [scale(arrays[0].context) if i is None else arrays[i] for i in compiled.positions]
-    if observer:
-        observer.graph(traced.block, compiled.planned, lowering)
-    results = traced.run(compiled.cached_op, inputs)
+    launch = functools.partial(traced.run, compiled.cached_op, inputs)
+    results = observer.graph(compiled.planned, lowering, launch) if observer else launch(None)
     if taps and not is_outermost:
         return _scope.map_leaves(_handoff.adopt, results)
     return results
@@ -91,7 +96,7 @@ def _compiled(traced: Traced, arrays: Sequence[nd.NDArray], facts: Any, target: 
     if forms is None or forms.cached_op is not traced.cached_op:
         forms = _forms[traced.block] = _Forms(traced.cached_op)
     observer = _scope.state.observer
-    key = (facts, target, observer and observer.probe)
+    key = (facts, target, observer)
     compiled = forms.by_key.get(key)
     if compiled and compiled.shapes:
         key = (key, tuple(x.shape for x in arrays))
@@ -110,15 +115,17 @@ def _compile(traced: Traced, arrays: Sequence[nd.NDArray], facts: Any, target: T
         for name, x, (dtype, _, *flags) in zip(names, arrays, facts, strict=True)
     }
     graph, holds_sizes = symbols.read(traced.symbol, sources)
+    if isinstance(traced.block, ConvertedBlock):
+        graph = exclude(graph, traced.block.conversion.excluded)
     observer = _scope.state.observer
-    planned = plan(graph, target, observer and observer.probe)
+    planned = plan(graph, target, observer.probe if observer else None)
     lowered = lower(planned, target.lowering)
     position = {name: i for i, name in enumerate(names)}
     inputs = [node for node in lowered.nodes if node.op == VARIABLE]
     is_parameter = [bool(node.source and node.source.is_parameter) for node in inputs]
     return Compiled(
         planned,
-        traced.compile(symbols.write(lowered), is_parameter),
+        traced.compile(symbols.write(lowered), is_parameter, observed=bool(observer)),
         [None if node.name == LOSS_SCALE else position[node.name] for node in inputs],
         [x.shape for x in arrays] if holds_sizes else None,
     )

@@ -16,20 +16,24 @@ _factor = 1.0
 _open_scopes = 0
 
 
-def _set(factor: float) -> None:
+def set_factor(value: float) -> None:
     global _factor
-    if factor != _factor:
-        _factor = factor
+    if value != _factor:
+        _factor = value
         with autograd.pause():
             for array in _arrays.values():
-                invoke("_full", [], array, shape=(1,), value=factor)
+                invoke("_full", [], array, shape=(1,), value=value)
+
+
+def factor() -> float:
+    return _factor
 
 
 @contextmanager
-def scaled_by(factor: float) -> Iterator[None]:
+def scaled_by(value: float) -> Iterator[None]:
     """The factor holds in the scope, and after it until the next forward pass."""
     global _open_scopes
-    _set(factor)
+    set_factor(value)
     _open_scopes += 1
     try:
         yield
@@ -39,7 +43,7 @@ def scaled_by(factor: float) -> Iterator[None]:
 
 def scale_on(ctx: mx.Context) -> nd.NDArray:
     if not _open_scopes:
-        _set(1.0)
+        set_factor(1.0)
     if ctx not in _arrays:
         _arrays[ctx] = nd.full((1,), _factor, ctx)
     return _arrays[ctx].detach()

@@ -1,16 +1,38 @@
 """Where casting applies. The state is each thread's own."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import mxnet as mx
 from mxnet import autograd
 
 from .._graph import marks
+from .._graph.compiler import Lowering
+from .._graph.graph import Graph
+from .._mxnet.hooks import Call
 from .._policy.levels import active_policy
 from .._policy.rules import Setting
+
+
+class Observer:
+    """Looks on while a model runs. This one changes nothing."""
+
+    def probe(self, graph: Graph) -> Graph:
+        """A pass that runs on each compiled graph, once its dtypes are decided."""
+        return graph
+
+    def operator(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        return run(call)
+
+    def graph(self, planned: Graph, lowering: Lowering, run: Callable[[Any], Any]) -> Any:
+        """`run` takes None, or a function to call with each finished operator's name and type."""
+        return run(None)
+
+
+AnyObserver = TypeVar("AnyObserver", bound=Observer)
 
 
 class State(threading.local):
@@ -19,11 +41,26 @@ class State(threading.local):
         self.blocks: list[mx.gluon.Block] = []
         #: The open `autocast` scopes.
         self.switches: list[bool] = []
-        #: Told of each eager operator and compiled graph, by `explain` and the diagnosis.
-        self.observer: Any = None
+        self.observer: Observer | None = None
 
 
 state = State()
+# A DataLoader's worker is a copy of the thread that forked it, but is not in that thread's scopes.
+os.register_at_fork(after_in_child=lambda: State.__init__(state))
+
+
+@contextmanager
+def observed_by(observer: AnyObserver) -> Iterator[AnyObserver]:
+    previous, state.observer = state.observer, observer
+    try:
+        yield observer
+    finally:
+        state.observer = previous
+
+
+def layer_name(op: str) -> str:
+    """What to call an eager operator: by the Block whose forward called it."""
+    return f"{state.blocks[-1].name} ({op})" if state.blocks else op
 
 
 def is_inside() -> bool:

@@ -1,7 +1,6 @@
 """Turns mixed precision on and off, and gives a model's parameters their dtypes."""
 
 import gc
-import weakref
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -16,9 +15,6 @@ from .._warnings import forget_warnings
 from . import _hooks
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
-
-#: Blocks that `cast` has made 16-bit. They need the hooks whether AMP is on or off.
-_cast_blocks: "weakref.WeakSet[Block]" = weakref.WeakSet()
 
 
 def init(
@@ -39,8 +35,8 @@ def init(
     decides for the rest. `layout_optimization` keeps a hybridized Block's activations
     channels-last. The same call twice is harmless.
     """
-    if isinstance(target_precision_ops, bool):
-        raise TypeError("pass layout_optimization by name; the second argument lists operators")
+    if isinstance(target_precision_ops, bool):  # init(dtype, True) can only mean the layout flag
+        target_precision_ops, layout_optimization = None, target_precision_ops
     if layout_optimization not in (True, False):
         raise TypeError(f"layout_optimization must be True or False, not {layout_optimization!r}")
     policy = make_policy(
@@ -104,12 +100,13 @@ def _operators(names: Any) -> frozenset[str]:
 def reset() -> None:
     """Turns mixed precision off, and puts MXNet back as it was.
 
-    Only a Block that `gluon_mp.cast` made 16-bit keeps, while it lives, the hooks that it runs on.
+    Only a Block from `gluon_mp.cast` or `convert_hybrid_block` keeps, while it lives, the hooks
+    that it runs on.
     """
     set_active_policy(None)
-    if _cast_blocks:
+    if _hooks.keepers:
         gc.collect()
-    if not _cast_blocks:
+    if not _hooks.keepers:
         _hooks.uninstall()
     _hooks.release_memory()
     forget_warnings()
@@ -126,10 +123,15 @@ def cast(block: AnyBlock, dtype: Any) -> AnyBlock:
         raise ValueError(f"gluon_mp.cast takes float32, float16 or bfloat16, not {dtype!r}")
     _cast_parameters(block, name, keep_norms=True)
     if name in HALVES:
-        _cast_blocks.add(block)
+        keep_hooks_for(block)
     else:
-        _cast_blocks.discard(block)
+        _hooks.keepers.discard(block)
     return block
+
+
+def keep_hooks_for(block: Block) -> None:
+    _hooks.install()
+    _hooks.keepers.add(block)
 
 
 def prepare(net: AnyBlock) -> AnyBlock:

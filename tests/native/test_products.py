@@ -1,4 +1,4 @@
-"""Convolutions and matrix products on every engine, against stock fp32 and the portable lowering."""
+"""Convolutions and matrix products on every engine, against fp32 and the portable lowering."""
 
 import os
 

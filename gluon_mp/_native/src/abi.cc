@@ -80,6 +80,16 @@ struct Arrays {
   }
 };
 
+// MXNet reads the flags of its CustomStatefulOp out of a state, and warns unless one is set.
+struct State {
+  void* virtual_table = nullptr;
+  bool ignore_warning = true, created = true;
+  Run run;
+
+  State(std::shared_ptr<const Program> program, const std::vector<Shape>& shapes)
+      : run(std::move(program), shapes) {}
+};
+
 void unused() {}
 
 }  // namespace
@@ -160,15 +170,15 @@ GMP_EXPORT int _opCallMutateInputs(Callback, const char* const* keys, const char
 
 GMP_EXPORT int _opCallCreateOpState(Callback, const char* const* keys, const char* const* values,
                                     int size, const char*, int, unsigned** sizes, int* ranks,
-                                    int count, const int*, Run** state) {
+                                    int count, const int*, State** state) {
   return guarded([&] {
-    *state = new Run(Dict{keys, values, size}.program(), shapes_of(sizes, ranks, count));
+    *state = new State(Dict{keys, values, size}.program(), shapes_of(sizes, ranks, count));
   });
 }
 
-GMP_EXPORT void _opCallDestroyOpState(Run* state) { delete state; }
+GMP_EXPORT void _opCallDestroyOpState(State* state) { delete state; }
 
-GMP_EXPORT int _opCallFStatefulCompute(int is_forward, Run* run, const i64**, int*, void** in_data,
+GMP_EXPORT int _opCallFStatefulCompute(int is_forward, State* state, const i64**, int*, void** in_data,
                                        int* in_dtypes, size_t* in_versions, const char**, int*, int,
                                        const i64**, int*, void** out_data, int* out_dtypes,
                                        size_t* out_versions, const char**, int*, int,
@@ -178,6 +188,7 @@ GMP_EXPORT int _opCallFStatefulCompute(int is_forward, Run* run, const i64**, in
                                        std::mt19937* random, void*) {
   return guarded([&] {
     Arrays in{in_data, in_dtypes, in_versions}, out{out_data, out_dtypes, out_versions};
+    Run* run = &state->run;
     const Program& program = run->program();
     const auto inputs = [&](Arrays& arrays) {
       return arrays.take(program.input_count, [&](size_t i) { return run->input_shape(i); });

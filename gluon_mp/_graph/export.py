@@ -1,0 +1,118 @@
+"""Graphs for stock MXNet to load: plain fp32, or mixed with stock operators only."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+import mxnet as mx
+
+from .._dtypes import CODES, FLOAT32, HALVES, NAMES
+from .._policy.levels import Policy
+from .._policy.rules import EXCLUDED, Setting, in_fp32
+from . import marks, symbols
+from .cpu_gaps import fill_cpu_gaps
+from .graph import CAST, VARIABLE, Graph, Node, Source, Value
+from .precision import assign_precision
+from .stock import lower_for_gpu, lower_portable, spell_casts, widen
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make a mixed graph."""
+
+    policy: Policy
+    #: Whether to round in fp32 arithmetic, for machines where stock has no 16-bit kernels.
+    portable: bool
+    excluded: Collection[str] = ()
+
+
+def plain(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
+    """`symbol` with every 16-bit dtype made fp32, and none of gluon_mp's marks."""
+
+    def clean(document: dict) -> dict:
+        for entry in document["nodes"]:
+            attrs = in_fp32(entry.get("attrs", {}))
+            if NAMES.get(int(attrs.get("__dtype__", 0))) in HALVES:
+                attrs["__dtype__"] = str(CODES[FLOAT32])
+            entry["attrs"] = {k: v for k, v in attrs.items() if k not in (marks.SCOPE, marks.EDGE)}
+            for subgraph in entry.get("subgraphs", ()):
+                clean(subgraph)
+        return document
+
+    return mx.sym.load_json(json.dumps(clean(json.loads(symbol.tojson(remove_amp_cast=True)))))
+
+
+def exclude(graph: Graph, names: Collection[str]) -> Graph:
+    unknown = set(names) - {node.name for node in graph.nodes}
+    if unknown:
+        raise ValueError(
+            f"excluded_sym_names has {sorted(unknown)}, but the symbol has no such node; "
+            "symbol.get_internals() lists them"
+        )
+
+    def rule(node: Node, inputs: list[Value]) -> list[Value] | None:
+        if node.name not in names or node.op == VARIABLE:
+            return None
+        return node.but(inputs=inputs, attrs={**node.attrs, EXCLUDED: "1"}).results
+
+    return graph.rewrite(rule)
+
+
+def _with_precision(symbol: mx.sym.Symbol, sources: Mapping[str, Source], recipe: Recipe) -> Graph:
+    graph = exclude(symbols.read(symbol, sources)[0], recipe.excluded)
+    on_gpu = not recipe.portable and recipe.policy.dtype == "float16"
+    return assign_precision(graph, Setting(recipe.policy, on_gpu=on_gpu), widen_outputs=True)
+
+
+def sources_of(
+    symbol: mx.sym.Symbol, data: Collection[str], dtypes: Mapping[str, str]
+) -> dict[str, Source]:
+    """A symbol's inputs, of unknown shapes. Their dtypes are given, declared, or fp32."""
+    declared, fixed = symbol.attr_dict(), set(symbol.list_auxiliary_states())
+    return {
+        name: Source(
+            dtypes.get(name) or NAMES[int(declared.get(name, {}).get("__dtype__", 0))],
+            None,
+            is_parameter=name not in data,
+            wants_gradient=name not in data and name not in fixed,
+        )
+        for name in symbol.list_inputs()
+    }
+
+
+def only_narrowed(symbol: mx.sym.Symbol, sources: Mapping[str, Source], recipe: Recipe) -> set[str]:
+    """The parameters that are used in 16 bits alone, and so can be stored in them."""
+    narrowed, wide = set(), set()
+    for node in _with_precision(symbol, sources, recipe).nodes:
+        narrows = node.op == CAST and node.types[0].dtype == recipe.policy.dtype
+        names = (v.node.name for v in node.inputs if v.node.source and v.node.source.is_parameter)
+        (narrowed if narrows else wide).update(names)
+    return narrowed - wide
+
+
+def stored_narrow(
+    sources: Mapping[str, Source], names: Collection[str], dtype: str
+) -> dict[str, Source]:
+    return {n: replace(s, dtype=dtype) if n in names else s for n, s in sources.items()}
+
+
+def mixed(symbol: mx.sym.Symbol, sources: Mapping[str, Source], recipe: Recipe) -> mx.sym.Symbol:
+    graph = _with_precision(symbol, sources, recipe)
+    if recipe.portable:
+        graph = fill_cpu_gaps(lower_portable(graph))
+    elif recipe.policy.dtype == "float16":
+        graph = lower_for_gpu(graph)
+    else:
+        graph = fill_cpu_gaps(spell_casts(widen(graph, _has_stock_bfloat16_kernel)))
+    return symbols.write(graph)
+
+
+def _has_stock_bfloat16_kernel(node: Node) -> bool:
+    """What MXNet's own oneDNN runs in bfloat16, on a CPU with AVX-512."""
+    if node.op == "Convolution":
+        return len(node.ints("kernel", 0, 0)) == 2 and node.attr("layout", "NCHW") == "NCHW"
+    if node.op == "Pooling":
+        return node.attr("pool_type", "max") == "max" and node.attr("layout", "NCHW") == "NCHW"
+    if node.op == "BatchNorm":
+        return node.attr("axis", 1) == 1
+    return node.op in ("FullyConnected", "elemwise_add") or node.attr("act_type") == "relu"

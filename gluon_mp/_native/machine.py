@@ -1,0 +1,51 @@
+"""What this machine can do."""
+
+import os
+from pathlib import Path
+
+import mxnet as mx
+
+from . import loader
+
+
+def gpu_count() -> int:
+    try:
+        return mx.context.num_gpus()
+    except mx.MXNetError:  # a CUDA build with no driver
+        return 0
+
+
+def has_avx512() -> bool:
+    """Whether MXNet's own oneDNN will use AVX-512, without which it has no bfloat16 kernel."""
+    limit = os.environ.get("DNNL_MAX_CPU_ISA", "ALL").upper()
+    allowed = limit == "ALL" or limit.startswith("AVX512_CORE")
+    return allowed and {"avx512bw", "avx512dq", "avx512vl"} <= loader.cpu_flags()
+
+
+def has_native_bfloat16() -> bool:
+    library = None if loader.absence() else loader.library()
+    return bool(library.gmp_has_native_bf16()) if library else "avx512_bf16" in loader.cpu_flags()
+
+
+def logical_cpus() -> set[int]:
+    return (
+        os.sched_getaffinity(0)
+        if hasattr(os, "sched_getaffinity")
+        else set(range(os.cpu_count() or 1))
+    )
+
+
+def core_count() -> int:
+    """The physical cores that this process may use."""
+
+    def core_of(cpu: int) -> str:
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        return siblings.read_text() if siblings.exists() else str(cpu)
+
+    return len({core_of(cpu) for cpu in logical_cpus()})
+
+
+def thread_count() -> int:
+    """The threads that MXNet gives an operator: half the logical CPUs, unless it is told."""
+    told = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return int(told) if told.isdigit() else max(len(logical_cpus()) // 2, 1)

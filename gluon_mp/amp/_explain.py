@@ -1,0 +1,159 @@
+"""Why is it slow? A table of what ran, measured step times, and a verdict."""
+
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mxnet import autograd, nd
+from mxnet.gluon import Block
+
+from .._arrays import is_on_cpu
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
+from .._mxnet import blocks
+from .._mxnet.arrays import invoke
+from .._native import loader, machine
+from .._policy.levels import Policy, active_policy, set_active_policy
+from . import _handoff, _hooks, _scope, _setup
+from ._profile import Layer, Profiler
+
+#: A step that takes under this many seconds is tried on a larger batch too.
+_QUICK_STEP, _BATCH_FACTOR = 0.25, 8
+
+
+@dataclass(repr=False)
+class Explanation:
+    """What `amp.explain` found. Print it."""
+
+    layers: list[Layer]
+    #: Seconds for a forward and backward pass, under "float32", "mixed" and "pure 16-bit".
+    step_seconds: dict[str, float]
+    verdict: list[str]
+
+    def __repr__(self) -> str:
+        total = sum(layer.seconds for layer in self.layers) or 1
+        rows = [("layer", "operator", "dtype", "layout", "lowering", "forward time")]
+        for x in self.layers:
+            rows.append((x.name, x.op, x.dtype, x.layout, x.lowering, f"{x.seconds / total:.1%}"))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        moves = [f"  a {x.op}, for {x.cause}" for x in self.layers if x.cause]
+        lines += ["", "Casts and transposes left:", *(moves or ["  none"]), ""]
+        lines.append("A forward and backward pass:")
+        for name, seconds in self.step_seconds.items():
+            ratio = self.step_seconds[FLOAT32] / seconds
+            lines.append(f"  {name:<12}{seconds * 1e3:10.2f} ms  {ratio:.2f}x")
+        return "\n".join([*lines, "", "Verdict:", *(f"- {line}" for line in self.verdict)])
+
+
+def explain(net: Block, *inputs: Any) -> Explanation:
+    """Runs training passes of `net` on copies of its parameters, and reports on them.
+
+    It uses the settings of `amp.init`; without them, what the inputs' device does best.
+    """
+    arrays: list[nd.NDArray] = []
+    _scope.map_leaves(lambda x: isinstance(x, nd.NDArray) and arrays.append(x), inputs)
+    if not isinstance(net, Block) or not arrays:
+        raise TypeError("call amp.explain(net, *inputs) with a Block and the arrays that it takes")
+    if autograd.is_recording():
+        raise RuntimeError("call amp.explain outside autograd.record()")
+    on_cpu, policy = is_on_cpu(arrays[0]), active_policy()
+    is_off = not (policy and policy.casts)
+    if policy is None or is_off:
+        policy = Policy(BFLOAT16 if on_cpu else FLOAT16, channels_last=blocks.is_hybridized(net))
+    with _hooks.borrowed():
+        net(*inputs)  # deferred parameters get their shapes here, not on the copies
+        with _under(net, policy):
+            mixed = _step_seconds(net, inputs)
+            with _scope.observed_by(Profiler()) as profiler, autograd.record():
+                net(*inputs)
+                profiler.layers.clear()  # that pass compiled the graph
+                net(*inputs)
+            gain = _gain_of_larger_batch(net, inputs, mixed) if mixed < _QUICK_STEP else 1
+        with _under(net, replace(policy, level="O0"), prepare=True):
+            plain = _step_seconds(net, inputs)
+        with _under(net, replace(policy, level="O3", keep_norm_fp32=False), prepare=True):
+            pure = _step_seconds(net, inputs)
+    verdict = [f"Mixed precision runs at {plain / mixed:.2f} times the speed of float32."]
+    if is_off:
+        verdict.append(f"AMP is off; these figures are for amp.init('{policy.dtype}').")
+    if on_cpu:
+        verdict += _machine_causes(policy)
+    verdict += _model_causes(net, policy, profiler, gain)
+    times = {FLOAT32: plain, "mixed": mixed, "pure 16-bit": pure}
+    return Explanation(profiler.layers, times, verdict)
+
+
+@contextmanager
+def _under(net: Block, policy: Policy, prepare: bool = False) -> Iterator[None]:
+    before = active_policy()
+    set_active_policy(policy)
+    try:
+        with blocks.on_copies(net):
+            if prepare:
+                _setup.prepare(net)
+            yield
+            nd.waitall()
+    finally:
+        set_active_policy(before)
+
+
+def _step_seconds(net: Block, inputs: Sequence[Any]) -> float:
+    def step() -> float:
+        start = time.perf_counter()
+        outputs: list[nd.NDArray] = []
+        with autograd.record():
+            detached = _scope.map_leaves(
+                lambda x: x.detach() if isinstance(x, nd.NDArray) else x, inputs
+            )
+            _scope.map_leaves(outputs.append, net(*detached))
+            outputs = [
+                y for y in outputs if isinstance(y, nd.NDArray) and _handoff.wants_gradient(y)
+            ]
+        if outputs:
+            autograd.backward(outputs)
+        nd.waitall()
+        return time.perf_counter() - start
+
+    step()
+    once = step()
+    return statistics.median([once, *(step() for _ in range(2 if once > 0.05 else 8))])
+
+
+def _gain_of_larger_batch(net: Block, inputs: Sequence[Any], seconds: float) -> float:
+    def repeated(x: Any) -> Any:
+        return (
+            invoke("repeat", [x], repeats=_BATCH_FACTOR, axis=0) if isinstance(x, nd.NDArray) else x
+        )
+
+    try:
+        return _BATCH_FACTOR * seconds / _step_seconds(net, _scope.map_leaves(repeated, inputs))
+    except (ValueError, AssertionError, RuntimeError):  # the first axis is not this model's batch
+        return 1
+
+
+def _machine_causes(policy: Policy) -> Iterator[str]:
+    if loader.absence():
+        yield f"The native core is absent ({loader.absence()}), so every layer is emulated."
+    elif policy.dtype == FLOAT16:
+        yield "float16 has no arithmetic on a CPU: it saves memory, and computes in float32."
+    elif not machine.has_native_bfloat16():
+        yield "There is no native bf16 on this CPU: bfloat16 saves memory, and computes in float32."
+    threads, cores = machine.thread_count(), machine.core_count()
+    if threads < cores:
+        yield f"Too few threads: {threads} on {cores} cores. Start with OMP_NUM_THREADS={cores}."
+
+
+def _model_causes(net: Block, policy: Policy, profiler: Profiler, gain: float) -> Iterator[str]:
+    if profiler.has_eager_layers:
+        yield "The model is not hybridized, so its layers are not fused. Call net.hybridize()."
+    elif not policy.channels_last and blocks.has_convolution(net):
+        yield "The layout pass is off. Pass layout_optimization=True to amp.init."
+    if gain > 2:
+        yield f"The batch is too small: at {_BATCH_FACTOR}x the size, a sample is {gain:.1f}x faster."
+    slow = [x.name for x in profiler.layers if x.lowering == "fallback"]
+    if slow:
+        names = ", ".join(slow[:5]) + (f" and {len(slow) - 5} more" if len(slow) > 5 else "")
+        yield f"On the fallback, in float32 between two casts: {names}."

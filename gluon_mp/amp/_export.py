@@ -1,0 +1,82 @@
+"""`HybridBlock.export` under AMP: plain float32 by default, and mixed on request."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mxnet.gluon import HybridBlock, SymbolBlock
+
+from .._arrays import convert
+from .._dtypes import FLOAT16, FLOAT32, HALVES
+from .._files import replacing
+from .._graph import export
+from .._mxnet import blocks
+from .._mxnet.arrays import dtype_of
+from .._native import machine
+from .._policy.levels import Policy, active_policy
+from .._warnings import warn_once
+
+
+@dataclass(frozen=True)
+class Conversion:
+    policy: Policy
+    excluded: tuple[str, ...] = ()
+    portable: bool | None = None
+
+
+class ConvertedBlock(SymbolBlock):
+    """What `convert_hybrid_block` returns: a graph with a policy of its own."""
+
+    conversion: Conversion
+
+    def export(self, path: str, epoch: int = 0, remove_amp_cast: bool = False) -> None:
+        """Writes the mixed model; or, with `remove_amp_cast=True`, a plain float32 one."""
+        _write(self, path, epoch, None if remove_amp_cast else self.conversion)
+
+
+def recipe(policy: Policy, portable: bool | None, excluded: tuple[str, ...]) -> export.Recipe:
+    if portable is None:
+        needs = "a GPU" if policy.dtype == FLOAT16 else "a CPU with AVX-512"
+        portable = not (machine.gpu_count() if policy.dtype == FLOAT16 else machine.has_avx512())
+        if portable:
+            warn_once(
+                f"stock MXNet needs {needs} for {policy.dtype}, so this mixed graph only rounds "
+                "in float32, and is slower than float32. To deploy on such a machine, convert with "
+                "portable=False."
+            )
+    return export.Recipe(policy, portable, excluded)
+
+
+def export_block(
+    original: Callable[..., None],
+    block: HybridBlock,
+    path: str,
+    epoch: int = 0,
+    remove_amp_cast: bool = True,
+) -> None:
+    policy = active_policy()
+    halves = {dtype for dtype in blocks.parameter_dtypes(block) if dtype in HALVES}
+    if not (policy and policy.casts):
+        if not halves:
+            return original(block, path, epoch, remove_amp_cast)
+        policy = Policy(min(halves), "O2")
+    return _write(block, path, epoch, None if remove_amp_cast else Conversion(policy))
+
+
+def _write(block: HybridBlock, path: str, epoch: int, conversion: Conversion | None) -> None:
+    symbol, data = blocks.traced_symbol(block)
+    params = block.collect_params()
+    values = {
+        name: blocks.reduced(params[name]) for name in symbol.list_inputs() if name not in data
+    }
+    if conversion:
+        dtypes = {name: dtype_of(x) for name, x in values.items()}
+        how = recipe(conversion.policy, conversion.portable, conversion.excluded)
+        symbol = export.mixed(symbol, export.sources_of(symbol, data, dtypes), how)
+    else:
+        symbol = export.plain(symbol)
+        values = {n: convert(x, FLOAT32) if dtype_of(x) in HALVES else x for n, x in values.items()}
+    statistics = set(symbol.list_auxiliary_states())
+    named = {f"{'aux' if n in statistics else 'arg'}:{n}": x for n, x in values.items()}
+    with replacing(f"{path}-symbol.json") as graph, replacing(f"{path}-{epoch:04d}.params") as file:
+        graph.write_text(symbol.tojson(remove_amp_cast=False))
+        blocks.save_arrays(str(file), named)

@@ -1,0 +1,108 @@
+"""Records what each layer ran as, and for how long, for `amp.explain`."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mxnet import nd
+
+from .._dtypes import HALVES
+from .._graph.compiler import Lowering
+from .._graph.graph import CAST, VARIABLE, Graph, Node
+from .._graph.stock import FALLBACK
+from .._mxnet.arrays import dtype_of
+from .._mxnet.hooks import Call
+from .._native import program
+from . import _handoff, _scope
+
+_MOVES = (CAST, "amp_cast", "transpose")
+
+
+@dataclass
+class Layer:
+    name: str
+    op: str
+    dtype: str
+    layout: str
+    #: "native", "stock", "portable", "gpu", or "fallback": stock's fp32 between two casts.
+    lowering: str
+    #: Of one forward pass.
+    seconds: float = 0.0
+    #: For a cast or a transpose that AMP added, what called for it.
+    cause: str = ""
+
+
+class Profiler(_scope.Observer):
+    def __init__(self) -> None:
+        self.layers: list[Layer] = []
+        self.has_eager_layers = False
+
+    def operator(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        self.has_eager_layers |= any(map(_handoff.parameter_of, call.inputs))
+        with program.timed_layers() as timings:
+            start = time.perf_counter()
+            results = run(call)
+            nd.waitall()
+            seconds = time.perf_counter() - start
+        first = results[0] if isinstance(results, list | tuple) else results
+        dtype, ran = dtype_of(first), [t for runs in timings.values() for t in runs]
+        name, is_native = _scope.layer_name(call.op), any(t.op != CAST for t in ran)
+        lowering = "native" if is_native else "stock"
+        if dtype in HALVES and not is_native:
+            lowering = (
+                "gpu" if first.context.device_type == "gpu" else "fallback" if ran else "portable"
+            )
+        moves = [t for t in ran if t.op in _MOVES and call.op not in _MOVES]
+        own = max(seconds - sum(move.seconds for move in moves), 0)
+        self.layers.append(Layer(name, call.op, dtype, "stock", lowering, own))
+        self.layers += [Layer(name, t.op, dtype, "stock", "native", t.seconds, name) for t in moves]
+        return results
+
+    def graph(self, planned: Graph, lowering: Lowering, run: Callable[[Any], Any]) -> Any:
+        layers = _describe(planned, lowering)
+        self.layers += layers.values()
+        stock = {node.name: layer for node, layer in layers.items() if not node.is_native}
+        last: Layer | None = None
+
+        def after_operator(name: str, op: str) -> None:
+            nonlocal clock, last
+            # A lowering's helper nodes count towards the layer before them.
+            last = stock.get(name.rsplit("_output", 1)[0], last)
+            now = time.perf_counter()
+            if last and op != program.OPERATOR:
+                last.seconds += now - clock
+            clock = now
+
+        with program.timed_layers() as timings:
+            clock = time.perf_counter()
+            results = run(after_operator)
+        for node, layer in layers.items():
+            runs = timings.get(program.plain_name(node.name)) if node.is_native else None
+            if runs:
+                timing = runs.pop(0)
+                layer.seconds = timing.seconds
+                layer.lowering = f"native {timing.kernel}".strip()
+        return results
+
+
+def _describe(planned: Graph, lowering: Lowering) -> dict[Node, Layer]:
+    layers, turned = {}, set()
+    for node in planned.nodes:
+        if node.op == VARIABLE:
+            continue
+        rank, dtype = node.types[0].rank or 0, node.types[0].dtype
+        if node.op == "transpose" and node.note:
+            is_last = node.ints("axes", 0, 0)[-1] == 1
+        else:
+            is_last = any(v.node in turned and v.rank == rank for v in node.inputs)
+        if is_last:
+            turned.add(node)
+        how = "native" if node.is_native else lowering.value if dtype in HALVES else "stock"
+        if lowering is Lowering.NATIVE and not node.is_native and FALLBACK in node.attrs:
+            how = "fallback"
+        fused = "" if node.op in _MOVES else "".join(f" +{name}" for name in node.note.split())
+        layout = "channels-last" if is_last else "stock"
+        cause = node.note if node.op in _MOVES else ""
+        layers[node] = Layer(node.name, node.op + fused, dtype, layout, how, cause=cause)
+    return layers
