@@ -50,7 +50,7 @@ def cast_unguarded(x: nd.NDArray, dtype: str, out: nd.NDArray | None = None) -> 
         return invoke("Cast", [x], out, dtype=dtype)
     if not is_on_cpu(x):
         raise ValueError("MXNet 1.9.1 has no bfloat16 on a GPU; use float16 there")
-    # `amp_cast` fails above six axes, and on some of the layouts that oneDNN leaves weights in.
+    # `amp_cast` fails on some of the layouts that oneDNN leaves weights in.
     flat = invoke("amp_cast", [invoke("Reshape", [x], shape=(-1,))], dtype=dtype)
     return invoke("reshape_like", [flat, x.detach()], out)
 

@@ -1,6 +1,8 @@
 import gluon_mp  # noqa: F401  (before MXNet, which needs its shim on Python 3.12)
 
 # isort: split
+import gc
+
 import mxnet as mx
 import numpy as np
 import pytest
@@ -17,6 +19,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """`amp.reset` collects garbage, which is slow while it has every imported module to search."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

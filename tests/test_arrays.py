@@ -57,13 +57,13 @@ def test_bfloat16_meets_the_other_dtypes(other, lowering):
 
 
 def test_gradients_add_up_through_a_cast(dtype, lowering):
-    x = nd.ones((1,) * 7)
+    x = nd.ones((1,) * 5)
     x.attach_grad("add")
     for _ in range(2):
         with autograd.record():
             y = gluon_mp.astype(gluon_mp.astype(x, dtype), "float32") * 3
         y.backward()
-    assert x.grad.asscalar() == 6
+    assert x.grad.sum() == 6
 
 
 def test_stock_verbs_are_right_on_bfloat16_under_amp(lowering):

@@ -3,7 +3,6 @@ import subprocess
 import sys
 
 
-
 def run(code, **environment):
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
     command = [sys.executable, *(code if isinstance(code, list) else ["-c", code])]
@@ -18,7 +17,9 @@ def test_a_missing_mxnet_comes_with_its_remedy():
 def test_two_mxnet_wheels_come_with_their_remedy(tmp_path):
     for wheel in ("mxnet", "mxnet_cu112"):
         (tmp_path / f"{wheel}-1.9.1.dist-info").mkdir()
-        (tmp_path / f"{wheel}-1.9.1.dist-info/METADATA").write_text(f"Name: {wheel}\nVersion: 1.9.1")
+        (tmp_path / f"{wheel}-1.9.1.dist-info/METADATA").write_text(
+            f"Name: {wheel}\nVersion: 1.9.1"
+        )
     result = run(f"import sys; sys.path.append({str(tmp_path)!r}); import gluon_mp")
     assert "pip uninstall -y mxnet mxnet-cu112" in result.stderr
 
@@ -37,7 +38,7 @@ for hybrid in (False, True):
         loss = net(mx.nd.ones((1, 1)))
     loss.backward()
     trainer.step(1)
-print(net.weight.data().asscalar())
+print(net.weight.data().sum().asscalar())
 """
     result = run(script, GLUON_MP_LIBRARY_DIR=str(tmp_path), GLUON_MP_NATIVE="1")
     assert result.stdout.strip() == "0.5"

@@ -14,6 +14,7 @@ from .graph import CAST, Graph, Node, Value
 from .layers import as_layers, use_native_layers
 from .layout import channels_last
 from .precision import assign_precision, scale_loss_heads
+from .prelu import expand_prelu
 from .programs import group_programs
 from .stock import cudnn_runs, lower_for_gpu, lower_portable, spell_casts, widen
 
@@ -38,8 +39,7 @@ def plan(graph: Graph, target: Target, probe: Callable[[Graph], Graph] | None = 
     """The graph with its dtypes, layout and kernels chosen, a node for each layer."""
     policy = target.setting.policy
     graph = scale_loss_heads(assign_precision(graph, target.setting, target.widen_outputs))
-    if probe:
-        graph = probe(graph)
+    graph = expand_prelu(probe(graph) if probe else graph)
     if target.lowering is Lowering.PORTABLE:
         return graph
     if target.lowering is Lowering.GPU:

@@ -1,10 +1,15 @@
 """Spells, in other stock operators, the convolutions that MXNet's CPU kernels cannot run."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .graph import VARIABLE, Graph, Node, Value, derive
-from .layout import CONVOLUTIONS, is_channels_last, to_first, to_last
+from .graph import Graph, Node, Value, derive
+from .layout import CHANNELS_LAST, is_channels_last, to_first, to_last
+
+
+def has_cpu_gap(op: str, attrs: Mapping[str, str]) -> bool:
+    is_turned = attrs.get("layout") in CHANNELS_LAST.values()
+    return op == "Deconvolution" or (op == "Convolution" and is_turned)
 
 
 def fill_cpu_gaps(graph: Graph) -> Graph:
@@ -12,7 +17,7 @@ def fill_cpu_gaps(graph: Graph) -> Graph:
     computed in the graph, as a cast weight is."""
 
     def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-        if node.op not in CONVOLUTIONS:
+        if not has_cpu_gap(node.op, node.attrs):
             return None
         rank = len(node.ints("kernel", 0, 0)) + 2
         turned = is_channels_last(node)
@@ -23,7 +28,7 @@ def fill_cpu_gaps(graph: Graph) -> Graph:
             ]
         attrs = {key: value for key, value in node.attrs.items() if key != "layout"}
         result = Value(node.but(inputs=inputs, attrs=attrs))
-        has_own_weight = inputs[1].node.op == VARIABLE
+        has_own_weight = inputs[1].node.source and inputs[1].node.source.is_parameter
         if node.op == "Deconvolution" and not (
             has_own_weight or any(node.ints("target_shape", 0, 0))
         ):

@@ -268,9 +268,10 @@ def _reshape(node: Node, training: bool) -> Sequence[Value] | None:
 
 @_runs("Concat _npi_concatenate")
 def _concat(node: Node, training: bool) -> Sequence[Value] | None:
-    if node.attrs.get("dim") == "None":
+    if node.attrs.get("axis") == "None":
         return None
-    return layer(node, "concat", axis=node.attr("dim", int(node.op == "Concat")) % _rank(node))
+    axis = node.attr("dim", 1) if node.op == "Concat" else node.attr("axis", 0)
+    return layer(node, "concat", axis=axis % _rank(node))
 
 
 @_runs("slice slice_axis slice_like SliceChannel")

@@ -32,7 +32,7 @@ _AXES: dict[str, tuple[str, Any]] = {
     "Concat": ("dim", 1),
     "Dropout": ("axes", ()),
     "SliceChannel": ("axis", 1),
-    "_npi_concatenate": ("dim", 0),
+    "_npi_concatenate": ("axis", 0),
     "slice_axis": ("axis", 0),
     "slice_like": ("axes", ()),
     **dict.fromkeys(("broadcast_axis", "max", "mean", "min", "sum"), ("axis", ())),
@@ -137,7 +137,7 @@ def _plan(node: Node, rank: int, on_gpu: bool) -> tuple[dict[str, str], int] | N
         return {key: _reorder(given, rank) for key, given in ranges.items() if given}, count
     if op == "broadcast_to":
         return {"shape": _reorder(node.ints("shape", rank, 0), rank)}, count
-    if op in _AXES and node.attrs.get("dim") != "None":
+    if op in _AXES and (op != "_npi_concatenate" or node.attrs.get("axis") != "None"):
         key, default = _AXES[op]
         axes, place = node.attr(key, default), to_first(rank)
         moved = place[axes] if isinstance(axes, int) else tuple(place[axis] for axis in axes)

@@ -34,7 +34,8 @@ def assign_precision(graph: Graph, setting: Setting, widen_outputs: bool) -> Gra
             inputs = [cast(v, FLOAT32, node.name) if v.dtype in HALVES else v for v in inputs]
             types = [t._replace(rank=None) if node in sparse else t for t in node.types]
             return node.but(inputs=inputs, types=types, attrs={**node.attrs, STOCK: "1"}).results
-        decision = decide(node.op, node.attrs, [value.dtype for value in inputs], local)
+        dtypes, rank = [value.dtype for value in inputs], inputs[0].rank if inputs else None
+        decision = decide(node.op, node.attrs, dtypes, local, rank)
         inputs = [cast(v, d, node.name) for v, d in zip(inputs, decision.inputs, strict=True)]
         types = [
             t._replace(dtype=decision.compute) if t.dtype == FLOAT32 else t for t in node.types

@@ -55,10 +55,21 @@ def _meets(
     return any(op == name and attrs.get(key) in values for name, key, values in conditions)
 
 
-def decide(op: str, attrs: Mapping[str, str], dtypes: Sequence[str], setting: Setting) -> Decision:
-    """The dtypes of an operator that is given `dtypes`. Integers and float64 are never cast."""
+def decide(
+    op: str,
+    attrs: Mapping[str, str],
+    dtypes: Sequence[str],
+    setting: Setting,
+    rank: int | None = None,
+) -> Decision:
+    """The dtypes of an operator that is given `dtypes`, the first of them with `rank` axes.
+
+    Integers and float64 are never cast.
+    """
     policy = setting.policy
     kind = kind_of(op, attrs, policy)
+    if op == "dot" and rank == 1:  # a reduction, as in `clip_global_norm`
+        kind = Kind.FP32
     never = NEVER_CAST.get(op, ())
     data = [dtype for i, dtype in enumerate(dtypes) if i not in never]
     compute = _compute_dtype(kind, data, setting)

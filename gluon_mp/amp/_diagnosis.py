@@ -15,11 +15,14 @@ from mxnet import autograd, nd
 from .._dtypes import FLOAT32, FLOATS
 from .._files import replacing
 from .._graph.graph import CAST, VARIABLE, Casts, Graph, Node, Value, derive
-from .._mxnet.arrays import dtype_of
+from .._mxnet.arrays import dtype_of, invoke
 from .._mxnet.hooks import Call
 from . import _handoff, _hooks, _loss_heads, _scope
 
 _PROBE = "_gluon_mp_probe"
+#: Stands on both sides of a probe: a CustomOp reads freed memory if it is given an array, or a
+#: gradient, in one of oneDNN's blocked layouts.
+_PLAIN_COPY = "_mul_scalar"
 #: Gradients are counted by their binary exponent, of which float32 has these.
 _EXPONENTS = np.arange(-149, 128)
 #: Below half its smallest value, float16 rounds to zero; from 2^16 on, to infinity.
@@ -146,7 +149,9 @@ class _Prober(_scope.Observer):
             if value.dtype not in FLOATS or value.rank is None:
                 return value
             attrs: dict[str, Any] = {**self.attrs, "layer": layer, "side": side}
-            return cast(derive("Custom", [cast(value, FLOAT32)], **attrs), value.dtype)
+            plain = derive(_PLAIN_COPY, [cast(value, FLOAT32)], scalar=1)
+            seen = derive(_PLAIN_COPY, [derive("Custom", [plain], **attrs)], scalar=1)
+            return cast(seen, value.dtype)
 
         def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
             if node.op == VARIABLE:
@@ -175,9 +180,10 @@ class _Prober(_scope.Observer):
                 return x
             if parameter and (parameter.is_sparse or not parameter.wants_gradient):
                 return x
-            attrs = {**self.attrs, "layer": layer, "side": side}
-            probe = Call("Custom", [_handoff.cast(x, FLOAT32)], attrs, None, call.is_numpy, False)
-            return _handoff.cast(probe.run(), dtype)
+            attrs: dict[str, Any] = {**self.attrs, "layer": layer, "side": side}
+            plain = invoke(_PLAIN_COPY, [_handoff.cast(x, FLOAT32)], scalar=1)
+            seen = invoke(_PLAIN_COPY, [invoke("Custom", [plain], **attrs)], scalar=1)
+            return _handoff.cast(seen, dtype)
 
         results = run(call._replace(inputs=[probed(x, "input") for x in call.inputs]))
         return _scope.map_leaves(lambda x: probed(x, "output"), results)

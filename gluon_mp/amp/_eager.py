@@ -7,9 +7,10 @@ from typing import Any
 from mxnet import autograd, nd
 
 from .._arrays import convert, is_native, is_on_cpu
-from .._dtypes import BFLOAT16, FLOAT32, FLOATS, HALVES
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES
 from .._graph import symbols
 from .._graph.compiler import Lowering, Target, lower, plan, warn_of_fallback
+from .._graph.cpu_gaps import fill_cpu_gaps, has_cpu_gap
 from .._graph.graph import VARIABLE, Source
 from .._graph.layers import has_layer
 from .._mxnet.arrays import dtype_of
@@ -30,7 +31,8 @@ def concerns(op: str, inputs: Sequence[nd.NDArray], values: Sequence[Any], out: 
     if BFLOAT16 in dtypes:  # no stock kernel can be trusted with it, in a model or not
         return True
     if not _scope.is_inside():
-        return False
+        # float16 is left to stock wherever it can run: all but a mixture, and a sum of squares.
+        return FLOAT16 in dtypes and (op == "dot" or (FLOAT32 in dtypes and kind is Kind.WIDEST))
     if _scope.state.observer or op in LOSS_HEADS or not dtypes.isdisjoint(HALVES):
         return True
     policy = _scope.setting(False).policy
@@ -58,7 +60,7 @@ def _run(call: Call) -> Any:
     if call.op == "_set_value":
         call = call._replace(op="_full", attrs={"value": call.attrs["src"]})
     dtypes = [dtype_of(x) for x in call.inputs]
-    decision = decide(call.op, call.attrs, dtypes, setting)
+    decision = decide(call.op, call.attrs, dtypes, setting, call.inputs[0].ndim if dtypes else None)
     results = None
     if has_layer(call.op) and not {decision.compute, *dtypes}.isdisjoint(HALVES):
         results = _run_native(call, setting) if is_native(call.inputs[0]) else None
@@ -112,9 +114,11 @@ def _run_stock(call: Call, decision: Decision, on_gpu: bool) -> list[nd.NDArray]
         warn_of_fallback(call.op)
     inputs = []
     for x, dtype in zip(call.inputs, decision.inputs, strict=True):
-        if dtype in FLOATS:
-            x = _handoff.cast(x, dtype, may_keep=_scope.is_inside())
-            x = x if direct else _handoff.cast(x, FLOAT32)
+        stored_as = dtype if direct else FLOAT32
+        if dtype in FLOATS and _scope.state.blocks and _handoff.parameter_of(x):
+            x = _handoff.cast_weight(x, dtype, stored_as)
+        elif dtype in FLOATS:
+            x = _handoff.cast(_handoff.cast(x, dtype), stored_as)
         inputs.append(x)
     if call.op in LOSS_HEADS and autograd.is_recording() and dtype_of(inputs[0]) == FLOAT32:
         inputs[0] = _loss_heads.with_scaled_gradient(inputs[0])
@@ -126,12 +130,22 @@ def _run_stock(call: Call, decision: Decision, on_gpu: bool) -> list[nd.NDArray]
         return [call._replace(attrs=attrs, out=wide).run()]
     # An indexed assignment insists on writing to its first input, which is now a widened copy.
     out = inputs[:1] if call.op in IN_PLACE and call.out is not None else None
-    results = call._replace(inputs=inputs, attrs=attrs, out=out, returns_list=True).run()
+    if not on_gpu and has_cpu_gap(call.op, attrs):
+        sources = tuple(Source(dtype_of(x), None) for x in inputs)
+        results = [_stand_in(call.op, tuple(attrs.items()), sources, call.is_numpy)(*inputs)]
+    else:
+        results = call._replace(inputs=inputs, attrs=attrs, out=out, returns_list=True).run()
     count = 1 if call.op in BATCH_NORMS else len(results)
     return [
         _handoff.cast(x, decision.result) if i < count and dtype_of(x) in FLOATS else x
         for i, x in enumerate(results)
     ]
+
+
+@functools.lru_cache(256)
+def _stand_in(op: str, attrs: Any, sources: tuple[Source, ...], is_numpy: bool) -> nd.CachedOp:
+    symbol = symbols.write(fill_cpu_gaps(symbols.read_operator(op, dict(attrs), sources, 1)))
+    return nd.CachedOp(symbol.as_np_ndarray() if is_numpy else symbol)
 
 
 def _run_native(call: Call, setting: Setting) -> list[nd.NDArray] | None:

@@ -152,7 +152,7 @@ def _model_causes(net: Block, policy: Policy, profiler: Profiler, gain: float) -
     elif not policy.channels_last and blocks.has_convolution(net):
         yield "The layout pass is off. Pass layout_optimization=True to amp.init."
     if gain > 2:
-        yield f"The batch is too small: at {_BATCH_FACTOR}x the size, a sample is {gain:.1f}x faster."
+        yield f"The batch is too small: {_BATCH_FACTOR}x as large is {gain:.1f}x faster a sample."
     slow = [x.name for x in profiler.layers if x.lowering == "fallback"]
     if slow:
         names = ", ".join(slow[:5]) + (f" and {len(slow) - 5} more" if len(slow) > 5 else "")

@@ -31,7 +31,7 @@ class _Pass(threading.local):
     def __init__(self) -> None:
         self.results: dict[int, _Result] = {}
         self.used_weights: set[int] = set()
-        self.weight_casts: dict[tuple[int, str, bool], tuple[nd.NDArray, nd.NDArray]] = {}
+        self.weight_casts: dict[tuple[int, str, str, bool], tuple[nd.NDArray, nd.NDArray]] = {}
 
 
 _pass = _Pass()
@@ -86,28 +86,35 @@ def use(x: nd.NDArray) -> nd.NDArray:
         _pass.used_weights.add(id(x))
     if not parameter.is_shared:
         return x
-    return cast_unguarded(_cast_weight(x, FLOAT32), dtype_of(x))
+    return cast_unguarded(cast_weight(x, FLOAT32, FLOAT32), dtype_of(x))
 
 
-def _cast_weight(weight: nd.NDArray, dtype: str) -> nd.NDArray:
+def cast_weight(weight: nd.NDArray, dtype: str, stored_as: str) -> nd.NDArray:
+    """A Parameter's array, rounded to `dtype` and stored as `stored_as`, once in a pass."""
+    if dtype_of(weight) == dtype == stored_as:
+        return weight
     recording = autograd.is_recording()
-    key = (id(weight), dtype, recording)
+    key = (id(weight), dtype, stored_as, recording)
     _, kept = _pass.weight_casts.get(key, (None, None))
     # A backward pass inside the recording frees the copy's graph, and a step may have followed.
     trains = recording and wants_gradient(weight)
     if kept is None or (trains and history_of(kept) is History.CONSTANT):
-        kept = cast_unguarded(weight if is_native(weight) else guarded(weight), dtype)
+        kept = weight if is_native(weight) else guarded(weight)
+        if dtype_of(kept) != stored_as:
+            kept = cast_unguarded(kept, stored_as)
+        if dtype not in (stored_as, dtype_of(weight)):
+            # Rounding a detached copy leaves the gradient in fp32.
+            rounded = cast_unguarded(cast_unguarded(weight.detach(), dtype), stored_as)
+            kept = invoke("elemwise_add", [rounded, invoke("elemwise_sub", [kept, kept.detach()])])
         if trains or not recording:
             _pass.weight_casts[key] = weight, kept
     return kept
 
 
-def cast(x: nd.NDArray, dtype: str, may_keep: bool = False) -> nd.NDArray:
-    """A floating array in another floating dtype. A weight's cast `may_keep` for the pass."""
+def cast(x: nd.NDArray, dtype: str) -> nd.NDArray:
+    """A floating array in another floating dtype."""
     if dtype_of(x) == dtype:
         return x
-    if may_keep and parameter_of(x) and not (dtype in HALVES and is_native(x)):
-        return _cast_weight(x, dtype)
     if not is_native(x):
         return cast_unguarded(guarded(x), dtype)
     if not (autograd.is_recording() and wants_gradient(x)):

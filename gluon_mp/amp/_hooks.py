@@ -12,6 +12,7 @@ from mxnet.gluon import Block, HybridBlock, Parameter
 
 from .. import _dtypes
 from .._dtypes import BFLOAT16, FLOAT32, HALVES
+from .._graph import marks
 from .._mxnet import half_parameters, hooks, parameters
 from .._mxnet.arrays import dtype_of
 from .._mxnet.blocks import has_convolution
@@ -20,7 +21,7 @@ from .._native import loader, program
 from .._policy.levels import active_policy
 from .._training.watching import watch_statistics
 from .._warnings import warn_once
-from . import _eager, _export, _handoff, _hybrid, _scope
+from . import _eager, _edges, _export, _handoff, _hybrid, _scope
 
 Original = Callable[..., Any]
 
@@ -98,6 +99,9 @@ def _call_block(original: Original, block: Block, *args: Any) -> Any:
     blocks = _scope.state.blocks
     if not blocks:
         _progress.ran_graph = False
+    if isinstance(block, mx.gluon.loss.Loss):
+        # A loss may give its labels the dtype of its predictions, as GluonCV's does.
+        args = _scope.map_leaves(_edges.edge(marks.FLOAT, next(_edges.calls), FLOAT32), args)
     blocks.append(block)
     try:
         result = original(block, *args)

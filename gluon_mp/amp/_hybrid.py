@@ -9,7 +9,7 @@ from typing import Any
 from mxnet import autograd, nd
 from mxnet.gluon import HybridBlock
 
-from .._arrays import is_on_cpu
+from .._arrays import guarded, is_on_cpu
 from .._dtypes import HALVES
 from .._graph import symbols
 from .._graph.compiler import Lowering, Target, lower, plan
@@ -65,8 +65,8 @@ def run(traced: Traced, arrays: Sequence[nd.NDArray]) -> Any:
     target = Target(setting, lowering, autograd.is_training(), is_outermost)
     compiled = _compiled(traced, arrays, facts, target)
     taps = recording and lowering is Lowering.NATIVE
-    if taps:
-        arrays = [_handoff.use(x) if fact[3] else x for x, fact in zip(arrays, facts, strict=True)]
+    hand_over = _handoff.use if taps else lambda x: x if _handoff.parameter_of(x) else guarded(x)
+    arrays = [hand_over(x) if fact[3] else x for x, fact in zip(arrays, facts, strict=True)]
     scale = _loss_heads.scale_on
     inputs = [scale(arrays[0].context) if i is None else arrays[i] for i in compiled.positions]
     launch = functools.partial(traced.run, compiled.cached_op, inputs)

@@ -30,7 +30,7 @@ def test_it_tells_of_a_model_that_is_not_hybridized(hybrid):
 
 @native
 def test_it_names_a_layer_on_the_fallback(hybrid):
-    slow = nn.PReLU()
+    slow = nn.Activation("softsign")
     assert f"between two casts: {slow.name}" in verdict(model(slow, hybrid))
     assert "fallback" not in verdict(model(hybrid=hybrid))
 

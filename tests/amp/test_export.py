@@ -132,7 +132,9 @@ def test_every_bucket_is_converted(dtype, narrow):
     converted = amp.convert_bucketing_module(module, dtype, cast_optional_params=narrow)
     converted.bind([("data", (2, 5, 4))], for_training=False)
     for length in (5, 3, 2):
-        assert 1e-5 < error(predict(converted, length), predict(module, length)) < 3 * ROUNDING[dtype]
+        assert (
+            1e-5 < error(predict(converted, length), predict(module, length)) < 3 * ROUNDING[dtype]
+        )
 
 
 def test_a_cast_block_exports_fp32_with_amp_off(dtype, tmp_path):

@@ -92,7 +92,10 @@ def test_the_layout_flag_may_stand_second():
 
 @pytest.mark.parametrize(
     "lists",
-    [{"fp32_ops": ["FullyConnected"]}, {"conditional_fp32_ops": [("FullyConnected", "num_hidden", [1])]}],
+    [
+        {"fp32_ops": ["FullyConnected"]},
+        {"conditional_fp32_ops": [("FullyConnected", "num_hidden", [1])]},
+    ],
 )
 def test_an_operator_moves_to_fp32(lists, dtype, hybrid):
     amp.init(dtype, **lists)
@@ -152,7 +155,9 @@ def normed_model():
         def hybrid_forward(self, F, x, anchor):
             return F.broadcast_add(x, anchor) - 1001
 
-    return sequence(nn.Conv2D(8, 3, use_bias=False), nn.BatchNorm(), nn.Dense(16), nn.LayerNorm(), Anchored())
+    return sequence(
+        nn.Conv2D(8, 3, use_bias=False), nn.BatchNorm(), nn.Dense(16), nn.LayerNorm(), Anchored()
+    )
 
 
 def wide_parameters(net):

@@ -1,5 +1,7 @@
 """Kinds of model on which stock AMP crashes, or gives a wrong gradient."""
 
+import functools
+
 import mxnet as mx
 import numpy as np
 import pytest
@@ -61,13 +63,18 @@ def attention(F, x):
 
 MODELS = {
     "mixed concat": (lambda: after_conv(lambda F, y: F.concat(y, F.exp(y * 0.25))), IMAGE),
-    "transposed convolution": (lambda: sequence(nn.Conv2D(8, 3), nn.Conv2DTranspose(3, 4, 2)), IMAGE),
+    "transposed convolution": (
+        lambda: sequence(nn.Conv2D(8, 3), nn.Conv2DTranspose(3, 4, 2)),
+        IMAGE,
+    ),
     "sources": (lambda: after_conv(sources), IMAGE),
     "PReLU": (lambda: sequence(nn.Conv2D(4, 1), nn.PReLU()), IMAGE),
     "group norm": (lambda: sequence(nn.Conv2D(4, 1, use_bias=False), nn.GroupNorm(2)), IMAGE),
     "instance norm": (lambda: sequence(nn.Conv2D(4, 3, use_bias=False), nn.InstanceNorm()), IMAGE),
     "sync norm": (
-        lambda: sequence(nn.Conv2D(4, 3, use_bias=False), gluon.contrib.nn.SyncBatchNorm(num_devices=1)),
+        lambda: sequence(
+            nn.Conv2D(4, 3, use_bias=False), gluon.contrib.nn.SyncBatchNorm(num_devices=1)
+        ),
         IMAGE,
     ),
     "pixel shuffle": (lambda: sequence(nn.Conv2D(8, 1), gluon.contrib.nn.PixelShuffle2D(2)), IMAGE),
@@ -79,13 +86,15 @@ MODELS = {
     "CTC": (lambda: after_dense(ctc), STEPS),
     "attention": (lambda: after_dense(attention), STEPS),
     "dot of 3D arrays": (lambda: after_dense(lambda F, y: F.dot(y, y.transpose())), STEPS),
-    "LSTM layer": (lambda: after_dense(lambda F, y, r, d: d(r(y)), gluon.rnn.LSTM(6), nn.Dense(3)), STEPS),
+    "LSTM layer": (
+        lambda: after_dense(lambda F, y, r, d: d(r(y)), gluon.rnn.LSTM(6), nn.Dense(3)),
+        STEPS,
+    ),
     "GRU cell": (
         lambda: Model(lambda F, x, c: c.unroll(3, x, merge_outputs=True)[0], gluon.rnn.GRUCell(6)),
         STEPS,
     ),
     "foreach": (lambda: after_dense(scan, nn.Dense(8, in_units=8)), STEPS),
-    "cond": (lambda: after_dense(branch), STEPS),
 }
 
 
@@ -105,10 +114,37 @@ def test_runs_with_16_bit_parameters(name, dtype, hybrid):
     assert_close(step(net, [x]), expected, dtype, roundings=4)
 
 
-def gluoncv_loss(y, label):
+def test_cond_runs(dtype, hybrid):
+    """Forward only: stock leaves the gradient of a hybridized `cond` uninitialised, in fp32 too."""
+    net, x = after_dense(branch), exact(STEPS)
+    expected = floats(initialize(net, x)(x))
+    amp.init(dtype)
+    net.hybridize(hybrid)
+    assert_close({"y": floats(net(x))}, {"y": expected}, dtype)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_gluoncv_segmentation_loss(nested, dtype, lowering):
     from gluoncv.loss import SoftmaxCrossEntropyLoss
 
-    return SoftmaxCrossEntropyLoss()(y, label)
+    conv, loss = nn.Conv2D(300, 1), SoftmaxCrossEntropyLoss()
+    x, label = exact(IMAGE), nd.array(np.arange(228, 300).reshape(2, 6, 6))
+    initialize(conv, x)
+    forward = lambda F, x, label, *_: loss(conv(x), label)  # noqa: E731
+    net = Model(forward, conv) if nested else functools.partial(forward, nd)
+    assert_scaled_step_follows_fp32(lambda: net(x, label), conv, dtype)
+
+
+def assert_scaled_step_follows_fp32(forward, conv, dtype):
+    with autograd.record():
+        forward().backward()
+    expected, before = floats(conv.weight.grad()), floats(conv.weight.data())
+    amp.init(dtype, loss_scale=256)
+    trainer = gluon_mp.Trainer(conv.collect_params(), "sgd", {"learning_rate": 1})
+    with autograd.record(), amp.scale_loss(forward(), trainer) as scaled:
+        scaled.backward()
+    assert trainer.step(1)
+    assert error(before - floats(conv.weight.data()), expected) < 0.01
 
 
 HEADS = {
@@ -116,7 +152,6 @@ HEADS = {
     "regression": lambda F, y, label: F.LinearRegressionOutput(F.mean(y, axis=1), label),
     "MakeLoss": lambda F, y, label: F.MakeLoss(F.square(y), grad_scale=0.5),
     "make_loss": lambda F, y, label: F.make_loss(F.square(y)),
-    "GluonCV": lambda F, y, label: gluoncv_loss(y, label),
 }
 
 
@@ -125,18 +160,8 @@ def test_loss_heads_follow_the_loss_scale(head, dtype, hybrid, lowering):
     conv = nn.Conv2D(3, 1)
     net = Model(lambda F, x, label, c: HEADS[head](F, c(x), label), conv)
     x, label = exact(IMAGE), nd.array(np.arange(72).reshape(2, 6, 6) % 3)
-    initialize(net, x, label)
-    with autograd.record():
-        net(x, label).backward()
-    expected = floats(conv.weight.grad())
-    amp.init(dtype, loss_scale=256)
-    net.hybridize(hybrid)
-    trainer = gluon_mp.Trainer(net.collect_params(), "sgd", {"learning_rate": 1})
-    before = floats(conv.weight.data())
-    with autograd.record(), amp.scale_loss(net(x, label), trainer) as scaled:
-        scaled.backward()
-    assert trainer.step(1)
-    assert error(before - floats(conv.weight.data()), expected) < 0.01
+    initialize(net, x, label).hybridize(hybrid)
+    assert_scaled_step_follows_fp32(lambda: net(x, label), conv, dtype)
 
 
 def test_norms_of_large_float16_values_do_not_overflow(hybrid, lowering):

@@ -31,6 +31,10 @@ def pyramid(F, a, b):
     return F.contrib.BilinearResize2D(small, height=7, width=5) + b
 
 
+def roll_rows(F, a, b):
+    return F.concat(F.slice(a, (0, 0, 2), (None,) * 3), F.slice_axis(b, 2, 0, 2), dim=2)
+
+
 def unary(block):
     return lambda F, a, b, layer: layer(a), block
 
@@ -60,7 +64,7 @@ STEPS = {
     "centre": (lambda F, a, b: F.broadcast_sub(a, F.mean(b, axis=(0, 2), keepdims=True) / 2),),
     "fewer axes": (lambda F, a, b: F.broadcast_add(a, F.mean(b, axis=(0, 1))),),
     "swap halves": (lambda F, a, b: F.concat(F.split(a, 2)[1], F.slice_axis(b, 1, 0, 3)),),
-    "roll rows": (lambda F, a, b: F.concat(F.slice(a, (0, 0, 2), (None,) * 3), F.slice_axis(b, 2, 0, 2), dim=2),),
+    "roll rows": (roll_rows,),
     "shuffle": (lambda F, a, b: a.reshape((0, -4, 2, -1, -2)).swapaxes(1, 2).reshape((0, -3, -2)),),
     "stop": (lambda F, a, b: F.BlockGrad(a) + b,),
 }  # fmt: skip
@@ -80,14 +84,16 @@ def build(recipe, seen=None):
             values.append(STEPS[name][0](F, a, b, *own))
         if seen is not None:
             seen[:] = values[1:]
-        return [*values[1:], values[-1]] if seen is not None else [values[-1], values[-2], values[1]]
+        return (
+            [*values[1:], values[-1]] if seen is not None else [values[-1], values[-2], values[1]]
+        )
 
     net = Model(forward, *(layer for own in layers for layer in own))
     return initialize(net, exact(SHAPE))
 
 
 def assert_same(actual, expected):
-    """Within a few float16 roundings of the largest result; a bias before a norm has no gradient."""
+    """Within a few float16 roundings of the largest result. Some gradients are only noise."""
     largest = max(np.linalg.norm(value) for value in expected.values())
     for name, value in expected.items():
         size = max(np.linalg.norm(value), largest / 10)
@@ -102,7 +108,9 @@ def test_passes_preserve_outputs_and_gradients(recipe, mode, train):
     net, x = build(recipe), [exact(SHAPE)]
     with mock.patch.dict(os.environ, GLUON_MP_NATIVE="0"):
         expected = under_amp(net, x, "float16", train=train)
-    assert_same(under_amp(net, x, "float16", mode != "eager", mode == "layout", train=train), expected)
+    assert_same(
+        under_amp(net, x, "float16", mode != "eager", mode == "layout", train=train), expected
+    )
 
 
 @settings(max_examples=40)

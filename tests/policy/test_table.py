@@ -26,7 +26,9 @@ def test_every_other_list_names_real_operators():
     assert set().union(*lists) <= FORWARD
 
 
-@pytest.mark.parametrize("dtype, on_gpu", [("bfloat16", False), ("float16", False), ("float16", True)])
+@pytest.mark.parametrize(
+    "dtype, on_gpu", [("bfloat16", False), ("float16", False), ("float16", True)]
+)
 @pytest.mark.parametrize("level", ["O1", "O2", "O3"])
 def test_reductions_and_losses_compute_in_fp32_at_every_level(dtype, on_gpu, level):
     setting = Setting(make_policy(dtype, level), on_gpu=on_gpu)
@@ -43,7 +45,12 @@ def test_bfloat16_on_a_gpu_is_refused():
 
 
 def test_the_public_lists_cover_the_table_once(dtype):
-    kinds = (amp.list_lp16_ops, amp.list_fp32_ops, amp.list_lp16_fp32_ops, amp.list_widest_type_cast)
+    kinds = (
+        amp.list_lp16_ops,
+        amp.list_fp32_ops,
+        amp.list_lp16_fp32_ops,
+        amp.list_widest_type_cast,
+    )
     assert sorted(op for listed in kinds for op in listed(dtype)) == sorted(FORWARD)
     assert "Convolution" in amp.list_lp16_ops(np.float16)
     assert ("Activation", "act_type", ["softrelu"]) in amp.list_conditional_fp32_ops(dtype)

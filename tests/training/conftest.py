@@ -1,15 +1,4 @@
-import gc
-
 import pytest
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """`amp.reset` collects garbage, which is slow while it has every imported module to search."""
-    gc.collect()
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(params=["float32", "float16", "bfloat16"])

@@ -26,8 +26,11 @@ std::atomic<i64> casts{0};
 uint64_t stamp_of(const Tensor& weight) {
   const i64 size = weight.size(), step = size / 16 + 1;
   uint64_t stamp = weight.version;
-  for (i64 i = 0; i < size; i += step)
-    stamp = stamp * 0x100000001b3 + read<uint16_t>(weight.data + i * width(weight.dtype));
+  for (i64 i = 0; i < size; i += step) {
+    uint32_t bits = 0;
+    std::memcpy(&bits, weight.data + i * width(weight.dtype), width(weight.dtype));
+    stamp = stamp * 0x100000001b3 + bits;
+  }
   return stamp;
 }
 

@@ -1,0 +1,194 @@
+"""A member of every GluonCV family that builds offline, and its gradients against fp32's.
+
+`python -m tests.families` sweeps them all, eager and hybridized, in both dtypes, with and without
+the layout pass, and prints the table in docs/models.md. The suite runs a few.
+"""
+
+import os
+import sys
+import warnings
+from typing import NamedTuple
+from unittest import mock
+
+import gluon_mp
+
+# isort: split
+import mxnet as mx
+import numpy as np
+from gluoncv import model_zoo
+from mxnet import autograd, nd
+
+from gluon_mp import amp
+from tests.support import exact, floats
+
+NO_BASE = {"pretrained_base": False}
+
+
+def images(size, batch=2):
+    return (batch, 3, size, size)
+
+
+def segmenter(size=64):
+    return {**NO_BASE, "crop_size": size}, images(size)
+
+
+CLIP = (1, 3, 8, 64, 64)
+FAMILIES = {
+    "resnet18_v1": ({}, images(64)),
+    "resnet18_v2": ({}, images(64)),
+    "resnet50_v1d": ({}, images(64)),
+    "resnext50_32x4d": ({}, images(64)),
+    "se_resnet18_v1": ({}, images(64)),
+    "resnest14": ({}, images(64)),
+    "senet_154": ({}, images(32)),
+    "cifar_resnet20_v1": ({}, images(32)),
+    "cifar_wideresnet16_10": ({}, images(32)),
+    "cifar_resnext29_32x4d": ({}, images(16)),
+    "cifar_residualattentionnet56": ({}, images(32)),
+    "vgg11_bn": ({}, images(32)),
+    "alexnet": ({}, images(96)),
+    "densenet121": ({}, images(224, 1)),
+    "squeezenet1.1": ({}, images(224, 1)),
+    "googlenet": ({}, images(224, 1)),
+    "inceptionv3": ({}, images(299, 1)),
+    "xception": ({}, images(64)),
+    "darknet53": ({}, images(64)),
+    "mobilenet0.5": ({}, images(64)),
+    "mobilenetv2_0.5": ({}, images(64)),
+    "mobilenetv3_small": ({}, images(64)),
+    "shufflenet_v1": ({}, images(64)),
+    "shufflenet_v2": ({}, images(64)),
+    "nasnet_4_1056": ({}, images(224, 1)),
+    "dla34": ({}, images(224, 1)),
+    "hrnet_w18_small_v1_c": ({}, images(64)),
+    "fcn_resnet50_voc": segmenter(),
+    "psp_resnet50_ade": segmenter(),
+    "deeplab_resnet50_ade": segmenter(),
+    "deeplab_v3b_plus_wideresnet_citys": segmenter(32),
+    "icnet_resnet50_citys": segmenter(128),
+    "fastscnn_citys": segmenter(128),
+    "danet_resnet50_citys": segmenter(),
+    "ssd_300_mobilenet0.25_voc": (NO_BASE, images(300, 1)),
+    "yolo3_mobilenet0.25_voc": (NO_BASE, images(96)),
+    "center_net_resnet18_v1b_voc": (NO_BASE, images(64)),
+    "faster_rcnn_resnet50_v1b_voc": (NO_BASE, images(96, 1)),
+    "simple_pose_resnet18_v1b": (NO_BASE, images(64)),
+    "mobile_pose_mobilenetv3_small": (NO_BASE, images(64)),
+    "alpha_pose_resnet101_v1b_coco": (NO_BASE, images(64)),
+    "resnet18_v1b_kinetics400": (NO_BASE, images(64)),
+    "c3d_kinetics400": ({}, (1, 3, 16, 32, 32)),
+    "r2plus1d_resnet18_kinetics400": (NO_BASE, CLIP),
+    "p3d_resnet50_kinetics400": (NO_BASE, CLIP),
+    "i3d_nl5_resnet50_v1_kinetics400": (NO_BASE, (1, 3, 32, 64, 64)),
+    "slowfast_4x16_resnet50_kinetics400": (NO_BASE, (1, 3, 36, 64, 64)),
+}
+
+
+class Figures(NamedTuple):
+    cosine: float
+    norm_ratio: float
+
+    @property
+    def is_close(self):
+        return self.cosine > 0.98 and abs(self.norm_ratio - 1) < 0.1
+
+
+def compare(actual, expected):
+    length, expected_length = np.linalg.norm(actual), np.linalg.norm(expected)
+    return Figures(float(actual @ expected / (length * expected_length)), float(length / expected_length))
+
+
+class Subject:
+    """A model with random weights, and its gradient in stock fp32."""
+
+    def __init__(self, name):
+        options, shape = FAMILIES[name]
+        mx.random.seed(0)
+        np.random.seed(0)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self.net = model_zoo.get_model(name, pretrained=False, **options)
+            self.net.initialize(mx.init.MSRAPrelu(factor_type="in", slope=0.5))
+        self.x = exact(shape)
+        # Detectors give their raw predictions in training mode only; so that mode is used, with
+        # BatchNorm held to its running statistics and Dropout off.
+        self.net.apply(_make_deterministic)
+        self.forward = self.net
+        if name.startswith("faster_rcnn"):
+            self.forward = lambda x: self.net.rpn(self.net.features(x), nd.zeros_like(x))[2:4]
+        self.expected = self.gradient()
+
+    def gradient(self, scale=1.0):
+        """Every weight's gradient for a fixed random direction in the outputs, as one vector."""
+        with autograd.record():
+            outputs = [y for y in _flatten(self.forward(self.x)) if y.dtype == np.float32]
+            terms = [(y * exact(y.shape, i)).sum() / y.size**0.5 for i, y in enumerate(outputs)]
+            loss = nd.add_n(*terms) * scale
+        loss.backward()
+        params = [p for p in self.net.collect_params().values() if p.grad_req != "null" and p._data]
+        return np.concatenate([floats(p.grad()).ravel() for p in params]).astype("float64") / scale
+
+    def under_amp(self, dtype, hybrid, layout):
+        amp.init(dtype, layout_optimization=layout)
+        self.net.hybridize(hybrid)
+        try:
+            scale = 1024.0 if dtype == "float16" else 1.0
+            while not np.isfinite(gradient := self.gradient(scale)).all() and scale > 2.0**-12:
+                scale /= 32  # as a dynamic loss scale would
+            return compare(gradient, self.expected)
+        finally:
+            amp.reset()
+            self.net.hybridize(False)
+
+    def portable(self, dtype):
+        with mock.patch.dict(os.environ, GLUON_MP_NATIVE="0"):
+            return self.under_amp(dtype, hybrid=True, layout=False)
+
+    def control(self, dtype):
+        """Stock fp32 with nothing changed but a rounding of the weights."""
+        params = [p for p in self.net.collect_params(".*weight").values() if p._data]
+        originals = [p.data().copy() for p in params]
+        for param in params:
+            param.set_data(gluon_mp.astype(gluon_mp.astype(param.data(), dtype), "float32"))
+        figures = compare(self.gradient(), self.expected)
+        for param, original in zip(params, originals, strict=True):
+            param.set_data(original)
+        return figures
+
+
+def _make_deterministic(block):
+    if "use_global_stats" in getattr(block, "_kwargs", {}):
+        block._kwargs["use_global_stats"] = True
+    if isinstance(block, mx.gluon.nn.Dropout):
+        block._rate = 0
+
+
+def _flatten(outputs):
+    if isinstance(outputs, nd.NDArray):
+        return [outputs]
+    return [y for item in outputs if item is not None for y in _flatten(item)]
+
+
+MODES = {"eager": (False, False), "hybridized": (True, False), "layout": (True, True)}
+
+
+def row(name):
+    subject = Subject(name)
+    cells = [f"`{name}`"]
+    for dtype in ("bfloat16", "float16"):
+        runs = [subject.under_amp(dtype, *mode) for mode in MODES.values()]
+        worst_norm = max(abs(run.norm_ratio - 1) for run in runs)
+        cells += [" / ".join(f"{run.cosine:.3f}" for run in runs), f"{worst_norm:.1%}"]
+        if all(run.is_close for run in runs):
+            cells.append("")
+        else:
+            cells.append(f"{subject.control(dtype).cosine:.3f} / {subject.portable(dtype).cosine:.3f}")
+    return f"| {' | '.join(cells)} |"
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    columns = [f"{d} {c}" for d in ("bf16", "fp16") for c in ("cosine", "norm", "control / portable")]
+    print(f"| model | {' | '.join(columns)} |\n{'|---' * 7}|")
+    for name in sys.argv[1:] or FAMILIES:
+        print(row(name), flush=True)
