@@ -95,7 +95,9 @@ class Figures(NamedTuple):
 
 def compare(actual, expected):
     length, expected_length = np.linalg.norm(actual), np.linalg.norm(expected)
-    return Figures(float(actual @ expected / (length * expected_length)), float(length / expected_length))
+    return Figures(
+        float(actual @ expected / (length * expected_length)), float(length / expected_length)
+    )
 
 
 class Subject:
@@ -182,13 +184,17 @@ def row(name):
         if all(run.is_close for run in runs):
             cells.append("")
         else:
-            cells.append(f"{subject.control(dtype).cosine:.3f} / {subject.portable(dtype).cosine:.3f}")
+            cells.append(
+                f"{subject.control(dtype).cosine:.3f} / {subject.portable(dtype).cosine:.3f}"
+            )
     return f"| {' | '.join(cells)} |"
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    columns = [f"{d} {c}" for d in ("bf16", "fp16") for c in ("cosine", "norm", "control / portable")]
+    columns = [
+        f"{d} {c}" for d in ("bf16", "fp16") for c in ("cosine", "norm", "control / portable")
+    ]
     print(f"| model | {' | '.join(columns)} |\n{'|---' * 7}|")
     for name in sys.argv[1:] or FAMILIES:
         print(row(name), flush=True)

@@ -94,6 +94,19 @@ def test_winograd_cases_reach_that_kernel(case, monkeypatch):
     assert "winograd" in {run.kernel for runs in timings.values() for run in runs}
 
 
+@pytest.mark.parametrize("case", ["pointwise", "transposed", "grouped", "dense"])
+def test_the_chosen_engine_is_the_one_that_runs(case, engine):
+    # By default the engine depends on the CPU, and on whether oneDNN has a fast kernel for a shape.
+    expected = {"widening": "gemm", "default": ""}.get(engine, engine)
+    make, shape = CASES[case]
+    net, x = make(), exact(shape)
+    initialize(net, x)
+    with program.timed_layers() as timings:
+        under_amp(net, [x], "bfloat16")
+    (kernel,) = {run.kernel for runs in timings.values() for run in runs} - {""}
+    assert kernel == expected if expected else kernel in ("gemm", "onednn-fp32", "onednn-bf16")
+
+
 @pytest.mark.parametrize("case", ["pointwise", "3x3, winograd", "depthwise", "grouped", "dense"])
 def test_weight_gradients_arrive_in_fp32(case, dtype, engine):
     make, shape = CASES[case]

@@ -1,0 +1,129 @@
+"""One MXNet side of steps.py: `mxnet_side.py WORKLOAD SIDE FOLDER`."""
+
+import numpy as np
+
+vars(np).setdefault("bool", bool)  # stock's sides go without gluon_mp, and so without its shim
+
+import importlib
+import json
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mxnet as mx
+from mxnet import autograd, gluon, nd
+from mxnet.gluon import nn
+from worker import serve
+from workloads import HEADS, LAYERS, WIDTH, Workload, parse
+
+
+class EncoderLayer(gluon.HybridBlock):
+    def __init__(self) -> None:
+        super().__init__()
+        self.mix, self.merge = nn.Dense(3 * WIDTH, flatten=False), nn.Dense(WIDTH, flatten=False)
+        self.widen, self.narrow = nn.Dense(4 * WIDTH, flatten=False), nn.Dense(WIDTH, flatten=False)
+        self.first_norm, self.second_norm = nn.LayerNorm(), nn.LayerNorm()
+        self.gelu, self.dropout = nn.GELU(), nn.Dropout(0.1)
+
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        query, key, value = (
+            part.reshape((0, 0, HEADS, -1)).transpose((0, 2, 1, 3)).reshape((-3, 0, 0))
+            for part in F.split(self.mix(x), 3, axis=-1)
+        )
+        scores = F.batch_dot(query * (WIDTH // HEADS) ** -0.5, key, transpose_b=True)
+        heads = F.batch_dot(self.dropout(F.softmax(scores)), value).reshape((-4, -1, HEADS, 0, 0))
+        attended = self.merge(heads.transpose((0, 2, 1, 3)).reshape((0, 0, -3)))
+        x = self.first_norm(x + self.dropout(attended))
+        return self.second_norm(
+            x + self.dropout(self.narrow(self.dropout(self.gelu(self.widen(x)))))
+        )
+
+
+def build(work: Workload) -> gluon.HybridBlock:
+    net = nn.HybridSequential()
+    if work.model == "transformer":
+        net.add(*(EncoderLayer() for _ in range(LAYERS)))
+    elif work.model == "mlp":
+        net.add(*(nn.Dense(work.size, activation="relu") for _ in range(2)), nn.Dense(10))
+    else:
+        options = {"pretrained_base": False, "crop_size": work.size} if work.is_segmentation else {}
+        net = importlib.import_module("gluoncv.model_zoo").get_model(
+            work.model, pretrained=False, **options
+        )
+    net.initialize(mx.init.Xavier(magnitude=2))
+    return net
+
+
+def listed(outputs: Any) -> list[nd.NDArray]:
+    return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+
+
+def training_step(work: Workload, net: gluon.HybridBlock, trainer_class: Any) -> Callable[[], None]:
+    x = nd.random.normal(shape=work.input_shape)
+    labels = nd.zeros((work.batch, work.size, work.size) if work.is_segmentation else work.batch)
+    loss_function = gluon.loss.SoftmaxCrossEntropyLoss(axis=1)
+    optimizer: tuple[str, dict[str, float]] = ("sgd", {"learning_rate": 1e-4, "momentum": 0.9})
+    if work.model == "transformer":
+        labels, loss_function = nd.random.normal(shape=x.shape), gluon.loss.L2Loss()
+        optimizer = ("adam", {"learning_rate": 1e-5})
+    loss_function.hybridize()
+    trainer = trainer_class(net.collect_params(), *optimizer)
+
+    def step() -> None:
+        with autograd.record():
+            losses = [loss_function(y, labels) for y in listed(net(x))]
+        autograd.backward(losses)
+        trainer.step(work.batch)
+        nd.waitall()
+
+    return step
+
+
+def describe(work: Workload, net: gluon.HybridBlock, folder: Path) -> float:
+    """Saves the graph for PyTorch's side, and counts a step's floating-point operations."""
+    symbol = mx.sym.Group(listed(net(mx.sym.var("data"))))
+    (folder / "graph.json").write_text(symbol.tojson())
+    internals = symbol.get_internals()
+    shapes = dict(
+        zip(internals.list_outputs(), internals.infer_shape(data=work.input_shape)[1], strict=True)
+    )
+    (folder / "shapes.json").write_text(json.dumps(shapes))
+    nodes, total = json.loads(symbol.tojson())["nodes"], 0
+    for node in nodes:
+        if node["op"] in ("Convolution", "FullyConnected", "batch_dot"):
+            first, second = (nodes[index]["name"] for index, *_ in node["inputs"][:2])
+            is_product = node["op"] == "batch_dot"
+            terms = shapes[f"{first}_output"][-1] if is_product else math.prod(shapes[second][1:])
+            passes = 1 if not work.train else 2 if first == "data" else 3
+            total += 2 * passes * terms * math.prod(shapes[f"{node['name']}_output"])
+    return total
+
+
+def main() -> None:
+    work, side, folder = parse(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
+    trainer_class, stock_amp = gluon.Trainer, importlib.import_module("mxnet.contrib.amp")
+    if side == "ours":
+        gluon_mp = importlib.import_module("gluon_mp")
+        gluon_mp.amp.init("bfloat16", layout_optimization=work.hybridize)
+        trainer_class = gluon_mp.Trainer
+    elif side == "stock AMP" and work.train:
+        stock_amp.init("bfloat16")
+    net = build(work)
+    facts = {"flops": describe(work, net, folder)} if side == "fp32" else {}
+    net.hybridize(work.hybridize, static_alloc=True, static_shape=True)
+    if work.train:
+        return serve(training_step(work, net, trainer_class), **facts)
+    x = nd.random.normal(shape=work.input_shape)
+    if side == "stock AMP":
+        net(x)
+        net = stock_amp.convert_hybrid_block(
+            net, "bfloat16", ctx=mx.cpu(), cast_optional_params=True
+        )
+        net.hybridize(static_alloc=True, static_shape=True)
+    return serve(lambda: net(x).wait_to_read(), **facts)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,171 @@
+"""Times whole steps and peak memory: stock fp32, stock AMP, gluon_mp and, if given, PyTorch.
+
+Each side is a process of its own with the same threads. The sides take turns, and each ratio is
+the median over the rounds. A side that fails or is far too slow is reported as such.
+
+    python benchmarks/steps.py ResNet-50
+    python benchmarks/steps.py --torch-python TORCH_ENV/bin/python --chart docs/speed.png
+"""
+
+import argparse
+import json
+import os
+import select
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from workloads import WORKLOADS, parse
+
+HERE = Path(__file__).parent
+TORCH_SIDES = ("torch bf16", "torch bf16 compiled", "torch fp32", "torch fp32 compiled")
+#: Columns of the table, and the sides of which each takes the fastest.
+RIVALS = {
+    "stock fp32": ("fp32",),
+    "stock bf16 AMP": ("stock AMP",),
+    "PyTorch bf16": TORCH_SIDES[:2],
+    "PyTorch fp32": TORCH_SIDES[2:],
+}
+
+
+class Side:
+    """A process that times steps on request."""
+
+    def __init__(self, stack: ExitStack, command: list[str], threads: int, patience: float) -> None:
+        self.log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        env = {**os.environ, "OMP_NUM_THREADS": str(threads)}
+        pipe = subprocess.PIPE
+        self.process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=self.log, env=env, bufsize=0
+        )
+        stack.enter_context(self.process)
+        stack.callback(self.process.kill)
+        self.patience, self.failure = patience, ""
+        self.rounds: list[float] = []
+        self.facts = self.answer()
+
+    def answer(self) -> dict[str, Any]:
+        assert self.process.stdout
+        deadline = time.monotonic() + self.patience
+        while select.select([self.process.stdout], [], [], max(deadline - time.monotonic(), 0))[0]:
+            line = self.process.stdout.readline()
+            if line.startswith(b"@"):
+                return json.loads(line[1:])
+            if not line:
+                self.log.seek(0)
+                print(f"  {self.log.read().strip().splitlines()[-1:]}"[:200], file=sys.stderr)
+                self.failure = "fails"
+                return {}
+        self.process.kill()
+        self.failure = "times out"
+        return {}
+
+    def take_turn(self) -> None:
+        if not self.failure and self.process.stdin:
+            self.process.stdin.write(b"\n")
+            self.facts.update(self.answer())
+            self.rounds.append(self.facts.get("seconds", 0))
+
+
+def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
+    commands = dict.fromkeys(("fp32", "ours", "stock AMP"), (sys.executable, "mxnet_side.py"))
+    if options.torch_python:
+        wanted = [side for side in TORCH_SIDES if not options.no_compile or "compiled" not in side]
+        commands |= dict.fromkeys(wanted, (options.torch_python, "torch_side.py"))
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        sides: dict[str, Side] = {}
+        for side, (python, script) in commands.items():
+            # Compiling cannot rescue kernels so slow that the eager side has timed out.
+            eager = sides.get(side.removesuffix(" compiled"))
+            if not (eager and eager.failure):
+                command = [python, str(HERE / script), name, side, folder]
+                patience = options.patience * (10 if eager else 1)
+                sides[side] = Side(stack, command, options.threads, patience)
+        for _ in range(options.rounds):
+            for turn in sides.values():
+                turn.take_turn()
+    ours, plain = sides["ours"], sides["fp32"]
+    if ours.failure or plain.failure:
+        raise SystemExit(f"{name}: fp32 or gluon_mp did not finish; try a larger --patience")
+    row: dict[str, Any] = {"name": name, "seconds": statistics.median(ours.rounds)}
+    for column, names in RIVALS.items():
+        found = [sides[side] for side in names if side in sides]
+        ratios = [
+            statistics.median(a / b for a, b in zip(side.rounds, ours.rounds, strict=True))
+            for side in found
+            if not side.failure
+        ]
+        row[column] = min(ratios) if ratios else found[0].failure if found else "not run"
+    row["memory"] = ours.facts["bytes"] / plain.facts["bytes"]
+    row["GFLOP/s"] = plain.facts["flops"] / row["seconds"] / 1e9
+    return row
+
+
+def as_markdown(row: dict[str, Any]) -> str:
+    ratios = [f"{row[c]:.2f}x" if isinstance(row[c], float) else row[c] for c in RIVALS]
+    step = f"{row['seconds'] * 1e3:.4g}"
+    cells = [row["name"], step, *ratios, f"{row['memory']:.2f}", f"{row['GFLOP/s']:.0f}"]
+    return f"| {' | '.join(cells)} |"
+
+
+def draw(rows: list[dict[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    columns = [c for c in RIVALS if any(isinstance(row[c], float) for row in rows)]
+    figure = Figure(
+        figsize=(8, 1.2 + 0.17 * len(rows) * (len(columns) + 0.6)), layout="constrained"
+    )
+    axes, height = figure.subplots(), 0.8 / len(columns)
+    for offset, column in enumerate(columns):
+        ran = [
+            (i + offset * height, row[column])
+            for i, row in enumerate(rows)
+            if isinstance(row[column], float)
+        ]
+        bars = axes.barh(*zip(*ran, strict=True), height, align="edge", label=f"against {column}")
+        axes.bar_label(bars, fmt="%.2fx", padding=2, fontsize=8)
+    axes.set_yticks([i + 0.4 for i in range(len(rows))], [row["name"] for row in rows])
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(
+        title="gluon_mp in bfloat16: speed of a whole step", xlim=(0, 1.15 * max(axes.get_xlim()))
+    )
+    axes.invert_yaxis()
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "workloads", nargs="*", help=f"MODEL:BATCH:SIZE, or of: {'; '.join(WORKLOADS)}"
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--patience", type=float, default=60, help="seconds for a side to warm up")
+    parser.add_argument("--torch-python", help="the Python of an environment that has PyTorch")
+    parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--chart", type=Path, help="where to draw the result")
+    options = parser.parse_args()
+    names = options.workloads or list(WORKLOADS)
+    for name in names:
+        parse(name)
+    against = " | ".join(f"against {column}" for column in RIVALS)
+    print(f"| work | ms a step | {against} | memory against fp32 | GFLOP/s |\n{'|---' * 8}|")
+    rows = []
+    for name in names:
+        rows.append(measure(name, options))
+        print(as_markdown(rows[-1]), flush=True)
+    if options.chart:
+        draw(rows, options.chart)
+
+
+if __name__ == "__main__":
+    main()
