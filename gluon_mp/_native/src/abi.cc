@@ -178,10 +178,11 @@ GMP_EXPORT int _opCallCreateOpState(Callback, const char* const* keys, const cha
 
 GMP_EXPORT void _opCallDestroyOpState(State* state) { delete state; }
 
-GMP_EXPORT int _opCallFStatefulCompute(int is_forward, State* state, const i64**, int*, void** in_data,
-                                       int* in_dtypes, size_t* in_versions, const char**, int*, int,
-                                       const i64**, int*, void** out_data, int* out_dtypes,
-                                       size_t* out_versions, const char**, int*, int,
+GMP_EXPORT int _opCallFStatefulCompute(int is_forward, State* state, const i64**, int*,
+                                       void** in_data, int* in_dtypes, size_t* in_versions,
+                                       const char**, int*, int, const i64**, int*, void** out_data,
+                                       int* out_dtypes, size_t* out_versions, const char**, int*,
+                                       int,
                                        // Allocators, a CUDA stream and sparse arrays: all unused.
                                        void*, void*, void*, void*, void*, void*, void*, int*, int*,
                                        void**, void**, void**, void**, i64*, i64*, i64*, i64*,

@@ -126,6 +126,19 @@ inline void store(F16* p, Vec v) {
 
 GMP_INLINE void store(BF16* p, Vec v) { store_bits(p, bf16_bits(v) >> 16); }
 
+// Two adjacent vectors, which for bfloat16 share the work of packing.
+template <class T>
+GMP_INLINE void store_pair(T* p, Vec first, Vec second) {
+  store(p, first), store(p + kLanes, second);
+}
+#ifdef __AVX2__
+GMP_INLINE void store_pair(BF16* p, Vec first, Vec second) {
+  const __m256i packed =
+      _mm256_packus_epi32(__m256i(bf16_bits(first) >> 16), __m256i(bf16_bits(second) >> 16));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm256_permute4x64_epi64(packed, 0xd8));
+}
+#endif
+
 // The first n lanes; the others read as zero.
 template <class T>
 __attribute__((noinline)) Vec load_part(const T* p, int64_t n) {

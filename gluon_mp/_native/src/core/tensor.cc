@@ -8,8 +8,28 @@ namespace {
 template <class T>
 GMP_INLINE void widen(const T* from, i64 n, float* to) {
   if (n < kLanes) return store_part(to, load_part(from, n), n);
+#pragma GCC unroll 4
   for (i64 i = 0; i + kLanes < n; i += kLanes) store(to + i, load(from + i));
   store(to + n - kLanes, load(from + n - kLanes));
+}
+
+template <bool Add, class T>
+GMP_INLINE void narrow(const float* from, i64 n, T* to) {
+  i64 i = 0;
+  if (!Add)
+    for (; i + 2 * kLanes <= n; i += 2 * kLanes)
+      store_pair(to + i, load(from + i), load(from + i + kLanes));
+  for (; i < n; i += kLanes) {
+    const Vec v = load(from + i, n - i);
+    store(to + i, Add ? v + load(to + i, n - i) : v, n - i);
+  }
+}
+
+// Short rows that lie far apart defeat the hardware's prefetcher.
+constexpr i64 kRowsAhead = 8;
+template <class T>
+GMP_INLINE void prefetch(const T* row, i64 n) {
+  for (i64 i = 0; i < std::min<i64>(n, 256); i += 64 / sizeof(T)) __builtin_prefetch(row + i);
 }
 
 GMP_INLINE void transpose_lanes(Vec (&v)[kLanes]) {
@@ -73,12 +93,8 @@ void Tensor::read(i64 offset, i64 n, float* out) const { read_rows(offset, 0, 1,
 void Tensor::read_rows(i64 offset, i64 stride, i64 rows, i64 n, float* out, i64 out_stride) const {
   with_type(dtype, [&](auto tag) {
     const auto* from = as<decltype(tag)>() + offset;
-    // Short rows that lie far apart defeat the hardware's prefetcher.
-    const i64 ahead = stride > n ? std::min<i64>(n * sizeof tag, 512) : 0;
     for (i64 row = 0; row < rows; ++row, from += stride) {
-      if (row + 8 < rows)
-        for (i64 byte = 0; byte < ahead; byte += 64)
-          __builtin_prefetch(reinterpret_cast<const char*>(from + 8 * stride) + byte);
+      if (row + kRowsAhead < rows && stride > n) prefetch(from + kRowsAhead * stride, n);
       widen(from, n, out + row * out_stride);
     }
   });
@@ -90,13 +106,14 @@ const float* Tensor::peek(i64 offset, i64 n, float* buffer) const {
   return buffer;
 }
 
-void Target::write(i64 offset, i64 n, const float* values) const {
-  with_type(tensor.dtype, [&](auto tag) {
-    auto* to = tensor.as<decltype(tag)>() + offset;
-    if (add)
-      for_lanes(n, [=](i64 i, i64 m) { store(to + i, load(to + i, m) + load(values + i, m), m); });
-    else
-      for_lanes(n, [=](i64 i, i64 m) { store(to + i, load(values + i, m), m); });
+void Tensor::write_rows(i64 offset, i64 stride, i64 rows, i64 n, const float* values,
+                        i64 values_stride, bool add) const {
+  with_type(dtype, [&](auto tag) {
+    auto* to = as<decltype(tag)>() + offset;
+    for (i64 row = 0; row < rows; ++row, to += stride, values += values_stride) {
+      if (row + kRowsAhead < rows && stride > n) prefetch(to + kRowsAhead * stride, n);
+      add ? narrow<true>(values, n, to) : narrow<false>(values, n, to);
+    }
   });
 }
 
@@ -151,8 +168,7 @@ void transpose(const Tensor& from, Strides from_strides, const Target& to, Strid
         for (i64 i = 0; i < length; ++i) store(dense + i * height, load(out + i * kSide));
         to.write(target, length * height, dense);
       } else {
-        for (i64 i = 0; i < length; ++i)
-          to.write(target + i * to_strides.row, height, out + i * kSide);
+        to.tensor.write_rows(target, to_strides.row, length, height, out, kSide, to.add);
       }
     }
   });

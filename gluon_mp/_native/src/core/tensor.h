@@ -48,7 +48,9 @@ struct Tensor {
   // Widens n values, from an element offset on.
   void read(i64 offset, i64 n, float* out) const;
   void read_rows(i64 offset, i64 stride, i64 rows, i64 n, float* out, i64 out_stride) const;
-  // The same, but fp32 values are left in place.
+  void write_rows(i64 offset, i64 stride, i64 rows, i64 n, const float* values, i64 values_stride,
+                  bool add) const;
+  // Like `read`, but fp32 values are left in place.
   const float* peek(i64 offset, i64 n, float* buffer) const;
 };
 
@@ -58,7 +60,9 @@ struct Target {
   bool add = false;
 
   explicit operator bool() const { return bool(tensor); }
-  void write(i64 offset, i64 n, const float* values) const;
+  void write(i64 offset, i64 n, const float* values) const {
+    tensor.write_rows(offset, 0, 1, n, values, 0, add);
+  }
 };
 
 // Values that kernels widen at a time: a few such buffers stay in the L1 cache.

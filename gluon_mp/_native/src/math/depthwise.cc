@@ -70,9 +70,9 @@ void depthwise(const Windows& windows, const Tensor& in, const Tensor& weight, c
                                         : sum_windows<1, T>;
           sum(spans, x, in.as<T>(), step, wide.as(), channels, sums[part]);
         });
-        for (i64 i = 0; i < count; ++i)
-          epilogue.write(sums[part] + i * channels, channels, out,
-                         (first + (x + i) * windows.write_step[2]) * channels, 0);
+        const i64 stride = windows.write_step[2] * channels;
+        epilogue.write_rows(sums[part], channels, count, channels, out,
+                            first * channels + x * stride, stride, 0);
       }
     }
   });

@@ -39,12 +39,18 @@ Operand matrix_operand(const Matrices& matrices, i64 rows, i64 columns, bool row
 
 }  // namespace
 
+void Epilogue::write_rows(const float* sums, i64 sums_stride, i64 rows, i64 n, const Tensor& out,
+                          i64 offset, i64 stride, i64 channel) const {
+  if (!bias && !bounds && (!addend || addend.data == out.data))
+    return out.write_rows(offset, stride, rows, n, sums, sums_stride, bool(addend));
+  for (i64 row = 0; row < rows; ++row)
+    write(sums + row * sums_stride, n, out, offset + row * stride, channel);
+}
+
 void Epilogue::write(const float* sums, i64 n, const Tensor& out, i64 offset, i64 channel) const {
   with_type(out.dtype, [&](auto tag) {
     using T = decltype(tag);
     T* to = out.as<T>() + offset;
-    if (!bias && !addend && !bounds)
-      return for_lanes(n, [=](i64 i, i64 m) { store(to + i, load(sums + i, m), m); });
     const float* shift = bias ? bias + channel : nullptr;
     const T* extra = addend ? addend.as<T>() + offset : nullptr;
     for_lanes(n, [=, bounds = bounds](i64 i, i64 m) {
@@ -89,10 +95,9 @@ const char* matmul(ProductShape shape, const Matrices& a, const Matrices& b, con
     return choice.engine == Engine::kOnednnBf16 ? "onednn-bf16" : "onednn-fp32";
   gemm(batch, m, n, k, matrix_operand(a, m, k, false), matrix_operand(b, k, n, true),
        [&](const Block& block) {
-         for (i64 i = 0; i < block.rows; ++i)
-           epilogue.write(block.values + i * block.stride, block.columns, c,
-                          (block.batch * shape.m + block.row + i) * shape.n + block.column,
-                          block.column);
+         epilogue.write_rows(block.values, block.stride, block.rows, block.columns, c,
+                             (block.batch * shape.m + block.row) * shape.n + block.column, shape.n,
+                             block.column);
        });
   return "gemm";
 }

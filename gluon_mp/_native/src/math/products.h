@@ -18,6 +18,9 @@ struct Epilogue {
   }
   // Writes n sums to `out` at an element offset, the first of them for `channel`.
   void write(const float* sums, i64 n, const Tensor& out, i64 offset, i64 channel) const;
+  // The same for rows that are evenly spaced on both sides.
+  void write_rows(const float* sums, i64 sums_stride, i64 rows, i64 n, const Tensor& out,
+                  i64 offset, i64 stride, i64 channel) const;
   // The same for a whole tensor of sums, which may be `out` itself.
   void write_all(const Tensor& sums, const Tensor& out) const;
 };

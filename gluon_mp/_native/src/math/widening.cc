@@ -65,9 +65,15 @@ BlockFunction scatter(const Windows& windows, const Tensor& image, i64 channels,
   return [&windows, &image, &epilogue, channels](const Block& b) {
     const i64 channel = b.batch * channels + b.column;
     Windows::Pixel p = windows.pixel(b.row);
-    for (i64 row = 0; row < b.rows; ++row, windows.advance(p))
-      epilogue.write(b.values + row * b.stride, b.columns, image,
-                     windows.destination(p) * image.shape.back() + channel, channel);
+    const i64 stride = image.shape.back();
+    for (i64 row = 0, count; row < b.rows; row += count) {
+      count = std::min(b.rows - row, windows.grid[2] - p.at[2]);
+      epilogue.write_rows(b.values + row * b.stride, b.stride, count, b.columns, image,
+                          windows.destination(p) * stride + channel, windows.write_step[2] * stride,
+                          channel);
+      p.at[2] += count - 1;
+      windows.advance(p);
+    }
   };
 }
 
@@ -141,9 +147,8 @@ class WideningConvolver : public Convolver {
     if (s_.taps() == 1 && !s_.is_depthwise())
       return gemm(s_.groups, s_.group_out(), depth(), windows.count(), outputs, inputs,
                   [&](const Block& b) {
-                    for (i64 i = 0; i < b.rows; ++i)
-                      dw.write((b.batch * s_.group_out() + b.row + i) * depth() + b.column,
-                               b.columns, b.values + i * b.stride);
+                    dw.tensor.write_rows((b.batch * s_.group_out() + b.row) * depth() + b.column,
+                                         depth(), b.rows, b.columns, b.values, b.stride, dw.add);
                   });
     const Target sums{Tensor::empty({depth(), s_.out_channels})};
     if (winograd_)

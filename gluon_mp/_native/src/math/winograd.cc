@@ -220,10 +220,13 @@ void winograd(const ConvShape& s, const Tensor& x, const Tensor& weight, const T
         for (i64 j = 0; j < n; j += kLanes)
           transform<OutputTransform>([&](int i) { return load(sums.at(i, tile, j)); },
                                      [&](int i, Vec v) { store(values + i * kStrip + j, v); });
-        for (int i = 0; i < 16; ++i)
-          if (indices[i] >= 0)
-            epilogue.write(values + i * kStrip, n, y, indices[i] * s.out_channels + channel,
-                           channel);
+        for (int i = 0; i < 16 && indices[i] >= 0; i += 4) {
+          const i64 length =
+              std::count_if(indices + i, indices + i + 4, [](i64 at) { return at >= 0; });
+          epilogue.write_rows(values + i * kStrip, kStrip, length, n, y,
+                              indices[i] * s.out_channels + channel, s.dilation[2] * s.out_channels,
+                              channel);
+        }
       }
     });
   }
