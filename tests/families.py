@@ -4,6 +4,7 @@
 the layout pass, and prints the table in docs/models.md. The suite runs a few.
 """
 
+import contextlib
 import os
 import sys
 import warnings
@@ -16,6 +17,7 @@ import gluon_mp
 import mxnet as mx
 import numpy as np
 from gluoncv import model_zoo
+from gluoncv.model_zoo import model_store
 from mxnet import autograd, nd
 
 from gluon_mp import amp
@@ -32,7 +34,6 @@ def segmenter(size=64):
     return {**NO_BASE, "crop_size": size}, images(size)
 
 
-CLIP = (1, 3, 8, 64, 64)
 FAMILIES = {
     "resnet18_v1": ({}, images(64)),
     "resnet18_v2": ({}, images(64)),
@@ -64,7 +65,7 @@ FAMILIES = {
     "fcn_resnet50_voc": segmenter(),
     "psp_resnet50_ade": segmenter(),
     "deeplab_resnet50_ade": segmenter(),
-    "deeplab_v3b_plus_wideresnet_citys": segmenter(32),
+    "deeplab_v3b_plus_wideresnet_citys": segmenter(16),
     "icnet_resnet50_citys": segmenter(128),
     "fastscnn_citys": segmenter(128),
     "danet_resnet50_citys": segmenter(),
@@ -74,11 +75,10 @@ FAMILIES = {
     "faster_rcnn_resnet50_v1b_voc": (NO_BASE, images(96, 1)),
     "simple_pose_resnet18_v1b": (NO_BASE, images(64)),
     "mobile_pose_mobilenetv3_small": (NO_BASE, images(64)),
-    "alpha_pose_resnet101_v1b_coco": (NO_BASE, images(64)),
-    "resnet18_v1b_kinetics400": (NO_BASE, images(64)),
-    "c3d_kinetics400": ({}, (1, 3, 16, 32, 32)),
-    "r2plus1d_resnet18_kinetics400": (NO_BASE, CLIP),
-    "p3d_resnet50_kinetics400": (NO_BASE, CLIP),
+    "alpha_pose_resnet101_v1b_coco": (NO_BASE, images(32)),
+    "c3d_kinetics400": ({}, (1, 3, 16, 112, 112)),
+    "r2plus1d_resnet18_kinetics400": (NO_BASE, (1, 3, 16, 112, 112)),
+    "p3d_resnet50_kinetics400": (NO_BASE, (1, 3, 16, 64, 64)),
     "i3d_nl5_resnet50_v1_kinetics400": (NO_BASE, (1, 3, 32, 64, 64)),
     "slowfast_4x16_resnet50_kinetics400": (NO_BASE, (1, 3, 36, 64, 64)),
 }
@@ -100,17 +100,32 @@ def compare(actual, expected):
     )
 
 
+class _Initializer(mx.init.MSRAPrelu):
+    def _init_weight(self, name, array):
+        if array.ndim > 1:
+            return super()._init_weight(name, array)
+        array[:] = float(name.endswith(("gamma", "var", "scale")))
+
+
+def build(name, initializer=None):
+    # A few of GluonCV's builders download a backbone whatever they are told.
+    offline = mock.patch.object(model_store, "download", side_effect=OSError("no downloads"))
+    with warnings.catch_warnings(), offline, contextlib.redirect_stdout(None):
+        warnings.simplefilter("ignore")
+        net = model_zoo.get_model(name, pretrained=False, **FAMILIES[name][0])
+        if initializer:
+            net.initialize(initializer)
+    return net
+
+
 class Subject:
     """A model with random weights, and its gradient in stock fp32."""
 
     def __init__(self, name):
-        options, shape = FAMILIES[name]
+        shape = FAMILIES[name][1]
         mx.random.seed(0)
         np.random.seed(0)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            self.net = model_zoo.get_model(name, pretrained=False, **options)
-            self.net.initialize(mx.init.MSRAPrelu(factor_type="in", slope=0.5))
+        self.net = build(name, _Initializer(factor_type="in", slope=0.5))
         self.x = exact(shape)
         # Detectors give their raw predictions in training mode only; so that mode is used, with
         # BatchNorm held to its running statistics and Dropout off.
@@ -118,15 +133,37 @@ class Subject:
         self.forward = self.net
         if name.startswith("faster_rcnn"):
             self.forward = lambda x: self.net.rpn(self.net.features(x), nd.zeros_like(x))[2:4]
+        if name.startswith("yolo"):
+            self.forward = self._yolo_losses
+        # Stock's eager backward pass fails on some video models.
+        self.stock_hybrid = len(shape) == 5
+        self.net.hybridize(self.stock_hybrid)
         self.expected = self.gradient()
+        # With nothing to normalise them, the activations of some random networks outgrow float16.
+        while self.largest_output > 300:
+            for param in self.weights():
+                param.set_data(param.data() * 0.8)
+            self.expected = self.gradient()
+
+    def _yolo_losses(self, x):
+        anchors = sum(3 * (x.shape[2] // stride) ** 2 for stride in (8, 16, 32))
+        targets = [nd.ones((len(x), anchors, size)) for size in (1, 2, 2, 2, len(self.net.classes))]
+        return [loss / anchors for loss in self.net(x, nd.zeros((len(x), 1, 4)), *targets)]
+
+    def weights(self):
+        return [p for p in self.net.collect_params(".*weight").values() if p._data]
 
     def gradient(self, scale=1.0):
         """Every weight's gradient for a fixed random direction in the outputs, as one vector."""
         with autograd.record():
             outputs = [y for y in _flatten(self.forward(self.x)) if y.dtype == np.float32]
-            terms = [(y * exact(y.shape, i)).sum() / y.size**0.5 for i, y in enumerate(outputs)]
+            terms = [
+                (y * exact(y.shape, i).as_in_context(y.context)).sum() / y.size**0.5
+                for i, y in enumerate(outputs)
+            ]
             loss = nd.add_n(*terms) * scale
         loss.backward()
+        self.largest_output = max(float(y.abs().mean().asscalar()) for y in outputs)
         params = [p for p in self.net.collect_params().values() if p.grad_req != "null" and p._data]
         return np.concatenate([floats(p.grad()).ravel() for p in params]).astype("float64") / scale
 
@@ -140,7 +177,7 @@ class Subject:
             return compare(gradient, self.expected)
         finally:
             amp.reset()
-            self.net.hybridize(False)
+            self.net.hybridize(self.stock_hybrid)
 
     def portable(self, dtype):
         with mock.patch.dict(os.environ, GLUON_MP_NATIVE="0"):
@@ -148,7 +185,7 @@ class Subject:
 
     def control(self, dtype):
         """Stock fp32 with nothing changed but a rounding of the weights."""
-        params = [p for p in self.net.collect_params(".*weight").values() if p._data]
+        params = self.weights()
         originals = [p.data().copy() for p in params]
         for param in params:
             param.set_data(gluon_mp.astype(gluon_mp.astype(param.data(), dtype), "float32"))

@@ -101,13 +101,13 @@ _GROUPS = (
     _npi_rldexp_scalar _npi_rmod_scalar _npi_rot90 _npi_rpower_scalar _npi_rtrue_divide_scalar
     _npi_sign _npi_sin _npi_sinh _npi_sqrt _npi_square _npi_tan _npi_true_divide _npi_trunc
     _npi_where_lscalar _npi_where_rscalar _npi_where_scalar2 _npi_zeros _npx_constraint_check
-    _npx_nonzero _ones _power _power_scalar _rdiv_scalar _rmod_scalar _rpower_scalar
+    _npx_nonzero _npx_sigmoid _ones _power _power_scalar _rdiv_scalar _rmod_scalar _rpower_scalar
     _scatter_elemwise_div _scatter_minus_scalar _scatter_plus_scalar _scatter_set_nd _set_value
     _slice_assign_scalar _sparse_retain _zeros _zeros_without_dtype amp_multicast arccos arccosh
     arcsin arcsinh arctan arctanh broadcast_div broadcast_hypot broadcast_mod broadcast_power
     cast_storage cbrt ceil col2im cos cosh degrees diag elemwise_div erf erfinv exp expm1
-    fill_element_0index fix floor gamma gammaln im2col log log10 log1p log2 radians rcbrt
-    reciprocal rint round rsqrt scatter_nd sign sin sinh sqrt square tan trunc
+    fill_element_0index fix floor gamma gammaln im2col log log10 log1p log2 radians rcbrt reciprocal
+    rint round rsqrt scatter_nd sigmoid sign sin sinh sqrt square tan trunc
     """,
 )
 FP32_OPERATORS = frozenset(" ".join(_GROUPS).split())

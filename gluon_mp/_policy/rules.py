@@ -4,9 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES
+import numpy as np
+
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES, for_numpy
 from .levels import Policy
-from .table import CONDITIONAL_FP32, KINDS, NEVER_CAST, SCALAR_ARITHMETIC, Kind
+from .table import BOUNDS, CONDITIONAL_FP32, KINDS, NEVER_CAST, SCALAR_ARITHMETIC, Kind
 
 #: On a node that its user has excluded from 16 bits.
 EXCLUDED = "__amp_excluded__"
@@ -73,10 +75,8 @@ def decide(
     never = NEVER_CAST.get(op, ())
     data = [dtype for i, dtype in enumerate(dtypes) if i not in never]
     compute = _compute_dtype(kind, data, setting)
-    if op in SCALAR_ARITHMETIC and compute == FLOAT16:
-        size = abs(float(attrs.get("scalar", 0)))
-        if size and not _FLOAT16_RANGE[0] <= size <= _FLOAT16_RANGE[1]:
-            compute = FLOAT32
+    if compute in HALVES and not _holds_constants(op, attrs, compute):
+        compute = FLOAT32
     if compute == BFLOAT16 and setting.on_gpu:
         raise ValueError(
             f"MXNet 1.9.1 has no bfloat16 operators on a GPU ({op} needs one). Use "
@@ -92,6 +92,15 @@ def decide(
         for i, dtype in enumerate(dtypes)
     )
     return Decision(inputs, compute, result)
+
+
+def _holds_constants(op: str, attrs: Mapping[str, str], dtype: str) -> bool:
+    if op in BOUNDS:
+        bounds = np.array([float(attrs.get(key, 0)) for key in BOUNDS[op]], np.float32)
+        with np.errstate(over="ignore"):
+            return bool((bounds.astype(for_numpy(dtype)) == bounds).all())
+    size = abs(float(attrs.get("scalar", 0))) if op in SCALAR_ARITHMETIC else 0
+    return dtype != FLOAT16 or not size or _FLOAT16_RANGE[0] <= size <= _FLOAT16_RANGE[1]
 
 
 def _compute_dtype(kind: Kind, data: list[str], setting: Setting) -> str:

@@ -49,12 +49,19 @@ SCALAR_ARITHMETIC = _names("""
     _plus_scalar _rminus_scalar
 """)
 
+#: Operator: its bounds, which send it to fp32 unless the 16-bit dtype holds them exactly. A model
+#: that clips to 0.9999 relies on never getting 1.
+BOUNDS = {
+    "clip": ("a_min", "a_max"),
+    "_maximum_scalar": ("scalar",),
+    "_minimum_scalar": ("scalar",),
+}
+
 BATCH_NORMS = _names("BatchNorm _contrib_BatchNormWithReLU _contrib_SyncBatchNorm")
 
 _NEUTRAL = _names("""
     Activation Dropout LeakyReLU Pooling UpSampling _contrib_AdaptiveAvgPooling2D
-    _contrib_BilinearResize2D _contrib_div_sqrt_dim _npi_tanh _npx_sigmoid clip hard_sigmoid sigmoid
-    softsign tanh
+    _contrib_BilinearResize2D _contrib_div_sqrt_dim _npi_tanh clip hard_sigmoid softsign tanh
 """)
 
 _GROUPS = {
@@ -101,7 +108,8 @@ NEVER_CAST: dict[str, frozenset[int]] = {
 #: (operator, attribute, values) for which a neutral operator runs in fp32.
 CONDITIONAL_FP32 = frozenset(
     {
-        ("Activation", "act_type", ("softrelu",)),
+        # A probability near 1 would round to 1, and its complement's logarithm to infinity.
+        ("Activation", "act_type", ("sigmoid", "softrelu")),
         ("LeakyReLU", "act_type", ("elu", "selu")),
         ("Pooling", "pool_type", ("lp", "sum")),
     }
@@ -125,7 +133,7 @@ GPU_KERNELS = (
     | _names("""
         Activation BatchNorm BlockGrad Concat Dropout Flatten Pooling Reshape SliceChannel SwapAxis
         _copy _np_reshape _np_transpose _npi_concatenate _npx_relu _npx_reshape _split_v2 add_n clip
-        elemwise_add elemwise_mul elemwise_sub expand_dims negative relu sigmoid slice slice_axis
+        elemwise_add elemwise_mul elemwise_sub expand_dims negative relu slice slice_axis
         squeeze tanh transpose
     """)
 )

@@ -175,6 +175,17 @@ def test_norms_of_large_float16_values_do_not_overflow(hybrid, lowering):
     assert values[0].asnumpy().tolist() == [50] * 4
 
 
+@pytest.mark.parametrize(
+    "probability", [lambda F, x: F.sigmoid(x), lambda F, x: F.clip(x, 0, 0.9999)]
+)
+def test_a_probability_near_one_keeps_a_finite_logarithm(probability, dtype, hybrid, lowering):
+    net, x = Model(lambda F, x: F.log(1 - probability(F, half(F, x)))), nd.array([9])
+    expected = net(x).asscalar()
+    amp.init(dtype)
+    net.hybridize(hybrid)
+    assert net(x).asscalar() == pytest.approx(expected, rel=1e-3)
+
+
 def test_a_broadcast_gradient_sums_in_fp32(dtype, hybrid, lowering):
     amp.init(dtype, opt_level="O3")
     net = Model(lambda F, x: F.broadcast_to(half(F, x), (1, 8192)))

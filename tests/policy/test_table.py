@@ -53,6 +53,8 @@ def test_the_public_lists_cover_the_table_once(dtype):
     )
     assert sorted(op for listed in kinds for op in listed(dtype)) == sorted(FORWARD)
     assert "Convolution" in amp.list_lp16_ops(np.float16)
-    assert ("Activation", "act_type", ["softrelu"]) in amp.list_conditional_fp32_ops(dtype)
+    assert ("Activation", "act_type", ["sigmoid", "softrelu"]) in amp.list_conditional_fp32_ops(
+        dtype
+    )
     assert "SoftmaxOutput" in amp.list_loss_output_functions(dtype)
     assert "gamma" in amp.list_lp16_use_fp32_params(dtype)["BatchNorm"]
