@@ -1,8 +1,6 @@
 """One MXNet side of steps.py: `mxnet_side.py WORKLOAD SIDE FOLDER`."""
 
-import numpy as np
-
-vars(np).setdefault("bool", bool)  # stock's sides go without gluon_mp, and so without its shim
+import gluon_mp  # isort: skip  (for its import shim; importing it changes nothing in MXNet)
 
 import importlib
 import json
@@ -15,6 +13,7 @@ from typing import Any
 import mxnet as mx
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
+
 from worker import serve
 from workloads import HEADS, LAYERS, WIDTH, Workload, parse
 
@@ -105,7 +104,6 @@ def main() -> None:
     work, side, folder = parse(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
     trainer_class, stock_amp = gluon.Trainer, importlib.import_module("mxnet.contrib.amp")
     if side == "ours":
-        gluon_mp = importlib.import_module("gluon_mp")
         gluon_mp.amp.init("bfloat16", layout_optimization=work.hybridize)
         trainer_class = gluon_mp.Trainer
     elif side == "stock AMP" and work.train:

@@ -7,10 +7,10 @@ import time
 from collections import Counter
 
 from mxnet import nd
-from mxnet_side import build, training_step
-from workloads import parse
 
 from gluon_mp._native import program
+from mxnet_side import build, training_step
+from workloads import parse
 
 STEPS = 3
 

@@ -128,7 +128,8 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
             for i, row in enumerate(rows)
             if isinstance(row[column], float)
         ]
-        bars = axes.barh(*zip(*ran, strict=True), height, align="edge", label=f"against {column}")
+        places, ratios = zip(*ran, strict=True)
+        bars = axes.barh(places, ratios, height, align="edge", label=f"against {column}")
         axes.bar_label(bars, fmt="%.2fx", padding=2, fontsize=8)
     axes.set_yticks([i + 0.4 for i in range(len(rows))], [row["name"] for row in rows])
     axes.axvline(1, color="black", linewidth=0.8)

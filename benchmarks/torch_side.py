@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional
+
 from worker import serve
 from workloads import HEADS, LAYERS, WIDTH, Workload, parse
 
@@ -18,7 +19,7 @@ def attribute(node: dict[str, Any], key: str, default: Any = None) -> Any:
     return default if text is None else ast.literal_eval(text)
 
 
-def layer_for(node: dict[str, Any], weight: list[int], shape: list[int]) -> Any:
+def layer_for(node: dict[str, Any], weight: Any, shape: list[int]) -> Any:
     """A module or a function that does what an MXNet node does, whose result has `shape`."""
     op, has_bias = node["op"], len(node["inputs"]) == 3
     window = [

@@ -135,12 +135,10 @@ class Subject:
             self.forward = lambda x: self.net.rpn(self.net.features(x), nd.zeros_like(x))[2:4]
         if name.startswith("yolo"):
             self.forward = self._yolo_losses
-        # Stock's eager backward pass fails on some video models.
-        self.stock_hybrid = len(shape) == 5
-        self.net.hybridize(self.stock_hybrid)
         self.expected = self.gradient()
-        # With nothing to normalise them, the activations of some random networks outgrow float16.
-        while self.largest_output > 300:
+        # With nothing to normalise them, the outputs of some random networks outgrow float16, or
+        # saturate so that a few pixels make the whole gradient.
+        while self.is_wild:
             for param in self.weights():
                 param.set_data(param.data() * 0.8)
             self.expected = self.gradient()
@@ -163,7 +161,7 @@ class Subject:
             ]
             loss = nd.add_n(*terms) * scale
         loss.backward()
-        self.largest_output = max(float(y.abs().mean().asscalar()) for y in outputs)
+        self.is_wild = any(_is_wild(floats(y)) for y in outputs)
         params = [p for p in self.net.collect_params().values() if p.grad_req != "null" and p._data]
         return np.concatenate([floats(p.grad()).ravel() for p in params]).astype("float64") / scale
 
@@ -177,7 +175,7 @@ class Subject:
             return compare(gradient, self.expected)
         finally:
             amp.reset()
-            self.net.hybridize(self.stock_hybrid)
+            self.net.hybridize(False)
 
     def portable(self, dtype):
         with mock.patch.dict(os.environ, GLUON_MP_NATIVE="0"):
@@ -199,7 +197,12 @@ def _make_deterministic(block):
     if "use_global_stats" in getattr(block, "_kwargs", {}):
         block._kwargs["use_global_stats"] = True
     if isinstance(block, mx.gluon.nn.Dropout):
-        block._rate = 0
+        block._rate = 1e-9  # at 0 it is a copy, which stock fails on in the video models
+
+
+def _is_wild(y):
+    saturated = y.size > 100 and y.min() < y.max() and np.isin(y, (y.min(), y.max())).mean() > 0.5
+    return saturated or np.abs(y).mean() > 300
 
 
 def _flatten(outputs):

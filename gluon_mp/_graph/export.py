@@ -82,7 +82,8 @@ def sources_of(
 
 def only_narrowed(symbol: mx.sym.Symbol, sources: Mapping[str, Source], recipe: Recipe) -> set[str]:
     """The parameters that are used in 16 bits alone, and so can be stored in them."""
-    narrowed, wide = set(), set()
+    narrowed: set[str] = set()
+    wide: set[str] = set()
     for node in _with_precision(symbol, sources, recipe).nodes:
         narrows = node.op == CAST and node.types[0].dtype == recipe.policy.dtype
         names = (v.node.name for v in node.inputs if v.node.source and v.node.source.is_parameter)

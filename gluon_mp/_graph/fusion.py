@@ -71,7 +71,7 @@ def _cast_in(node: Node, producers: list[Node | None]) -> Value | None:
             absorbs = i > 0 and widens
         else:
             absorbs = node.op in _ANY_DTYPE and (
-                widens or (node.op == "transpose" and producers[i])
+                widens or (node.op == "transpose" and bool(producers[i]))
             )
         if absorbs:
             inputs[i] = value.node.inputs[0]

@@ -1,8 +1,8 @@
 """The precision pass: gives every result its dtype by the operator table, and adds the casts."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from .._dtypes import FLOAT32, FLOATS, HALVES
 from .._policy.rules import Setting, decide, in_fp32, kind_of, widest
@@ -96,12 +96,15 @@ def scale_loss_heads(graph: Graph) -> Graph:
     source = Source(FLOAT32, (1,))
     scale = Value(Node(VARIABLE, LOSS_SCALE, [], [Type(FLOAT32, 1)], source=source))
 
+    def stock(op: str, inputs: list[Value], **attrs: Any) -> Value:
+        attrs[STOCK] = "1"
+        return derive(op, inputs, **attrs)
+
     def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         data = inputs[0] if node.op in LOSS_HEADS else None
         if not data or not data.node.wants_gradient or data.dtype != FLOAT32:
             return None
         # Stock's multiplication reads the scale again in the backward pass, when it is known.
-        stock = functools.partial(derive, **{STOCK: "1"})
         finite = stock("clip", [data], a_min=-3e38, a_max=3e38)
         zero = stock("elemwise_sub", [finite, stock("BlockGrad", [finite])])
         carrier = stock("broadcast_mul", [zero, scale])

@@ -54,6 +54,8 @@ def _read(document: dict[str, Any], sources: Mapping[str, Source]) -> tuple[Grap
         counts[index] = max(counts[index], slot + 1)
     nodes: list[Node] = []
     holds_sizes = False
+    # The fused RNN operator infers its states' sizes itself.
+    needs_size = {i for entry in entries if entry["op"] != "RNN" for i, *_ in entry["inputs"]}
     for index, entry in enumerate(entries):
         op, name, attrs = entry["op"], entry["name"], dict(entry.get("attrs", {}))
         inputs = [Value(nodes[i], slot) for i, slot, *_ in entry["inputs"]]
@@ -67,7 +69,8 @@ def _read(document: dict[str, Any], sources: Mapping[str, Source]) -> tuple[Grap
         types = [Type(d, None if dynamic or s is None else len(s)) for d, s in results]
         node = Node(op, name, inputs, types, attrs, subgraphs=entry.get("subgraphs"))
         shape = results[0][1]
-        if not inputs and shape and not _is_known(node.ints("shape", 1, 1)):
+        is_vague = not inputs and not _is_known(node.ints("shape", 1, 1))
+        if is_vague and shape and index in needs_size:
             # An RNN's first state leaves its batch size for its consumers to infer, backwards,
             # which an extension operator cannot do.
             node = node.but(attrs={**attrs, "shape": str(shape)})

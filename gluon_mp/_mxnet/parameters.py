@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from mxnet import nd
 from mxnet.base import _LIB
@@ -43,21 +44,19 @@ def track(param: Parameter, core: Callable[[], ctypes.CDLL | None]) -> None:
     dtype, wants_gradient = dtype_of(param._data[0]), param.grad_req != "null"
     entry = Tracked(weakref.ref(param), param._data, param._grad, dtype, wants_gradient, is_sparse)
     on_cpu = [] if is_sparse else [x for x in param._data if x.context.device_type != "gpu"]
-    library = core() if on_cpu else None
+    library: Any = core() if on_cpu else None
     buffers = [(x, False) for x in on_cpu if library]
     if param.grad_req == "add":
         buffers += [(x.grad, True) for x, _ in buffers]
     addresses = [address_of(x) for x, _ in buffers]
     for address, (_, accumulates) in zip(addresses, buffers, strict=True):
-        library.gmp_register_buffer(address, accumulates)  # type: ignore[union-attr]
+        library.gmp_register_buffer(address, accumulates)
     entry.release = weakref.finalize(param, _release, param._data, buffers, addresses, library)
     _by_parameter[param] = entry
     _by_array.update(dict.fromkeys(map(id, param._data), entry))
 
 
-def _release(
-    data: list[nd.NDArray], buffers: list, addresses: list[int], library: ctypes.CDLL
-) -> None:
+def _release(data: list[nd.NDArray], buffers: list, addresses: list[int], library: Any) -> None:
     # A backward pass that is still queued has to find its buffer registered.
     for array, accumulates in buffers:
         if accumulates:

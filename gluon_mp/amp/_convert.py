@@ -104,15 +104,14 @@ def convert_bucketing_module(
         raise TypeError(f"expected a BucketingModule, not {type(bucketing_mod).__name__}")
     if not bucketing_mod.params_initialized:
         raise ValueError("the module has no parameters yet; bind and initialise it first")
-    params = bucketing_mod.get_params()
+    args, aux = bucketing_mod.get_params()
 
     def convert_bucket(sym: mx.sym.Symbol) -> tuple[mx.sym.Symbol, Arrays, Arrays]:
         nodes = {name.rsplit("_output", 1)[0] for name in sym.get_internals().list_outputs()}
         excluded = nodes.intersection(_names(excluded_sym_names))  # buckets differ in their nodes
         lists = (target_dtype_ops, fp32_ops, conditional_fp32_ops, excluded)
-        return convert_model(
-            sym, *params, target_dtype, *lists, cast_optional_params, portable=portable
-        )
+        options = (target_dtype, *lists, cast_optional_params)
+        return convert_model(sym, args, aux, *options, portable=portable)
 
     return blocks.rebuilt_buckets(bucketing_mod, convert_bucket)
 

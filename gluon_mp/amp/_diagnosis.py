@@ -14,15 +14,15 @@ from mxnet import autograd, nd
 
 from .._dtypes import FLOAT32, FLOATS
 from .._files import replacing
-from .._graph.graph import CAST, VARIABLE, Casts, Graph, Node, Value, derive
+from .._graph.graph import CAST, Casts, Graph, Node, Value, derive
 from .._mxnet.arrays import dtype_of, invoke
 from .._mxnet.hooks import Call
 from . import _handoff, _hooks, _loss_heads, _scope
 
 _PROBE = "_gluon_mp_probe"
 #: Stands on both sides of a probe: a CustomOp reads freed memory if it is given an array, or a
-#: gradient, in one of oneDNN's blocked layouts.
-_PLAIN_COPY = "_mul_scalar"
+#: gradient, in one of oneDNN's blocked layouts. This copy is never made in place.
+_PLAIN_COPY = "tile"
 #: Gradients are counted by their binary exponent, of which float32 has these.
 _EXPONENTS = np.arange(-149, 128)
 #: Below half its smallest value, float16 rounds to zero; from 2^16 on, to infinity.
@@ -146,15 +146,15 @@ class _Prober(_scope.Observer):
         cast = Casts()
 
         def probed(value: Value, layer: str, side: str) -> Value:
-            if value.dtype not in FLOATS or value.rank is None:
+            if value.dtype not in FLOATS or not value.rank:
                 return value
             attrs: dict[str, Any] = {**self.attrs, "layer": layer, "side": side}
-            plain = derive(_PLAIN_COPY, [cast(value, FLOAT32)], scalar=1)
-            seen = derive(_PLAIN_COPY, [derive("Custom", [plain], **attrs)], scalar=1)
+            plain = derive(_PLAIN_COPY, [cast(value, FLOAT32)], reps=(1,))
+            seen = derive(_PLAIN_COPY, [derive("Custom", [plain], **attrs)], reps=(1,))
             return cast(seen, value.dtype)
 
         def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-            if node.op == VARIABLE:
+            if not node.inputs:
                 return None
             # A weight's gradient stays fp32 only if its layer reads the cast directly.
             if node.op == CAST and _is_parameter(node.inputs[0]):
@@ -176,13 +176,13 @@ class _Prober(_scope.Observer):
 
         def probed(x: nd.NDArray, side: str) -> nd.NDArray:
             dtype, parameter = dtype_of(x), _handoff.parameter_of(x)
-            if dtype not in FLOATS or x.stype != "default" or not x.size:
+            if dtype not in FLOATS or x.stype != "default" or not (x.size and x.ndim):
                 return x
             if parameter and (parameter.is_sparse or not parameter.wants_gradient):
                 return x
             attrs: dict[str, Any] = {**self.attrs, "layer": layer, "side": side}
-            plain = invoke(_PLAIN_COPY, [_handoff.cast(x, FLOAT32)], scalar=1)
-            seen = invoke(_PLAIN_COPY, [invoke("Custom", [plain], **attrs)], scalar=1)
+            plain = invoke(_PLAIN_COPY, [_handoff.cast(x, FLOAT32)], reps=(1,))
+            seen = invoke(_PLAIN_COPY, [invoke("Custom", [plain], **attrs)], reps=(1,))
             return _handoff.cast(seen, dtype)
 
         results = run(call._replace(inputs=[probed(x, "input") for x in call.inputs]))
@@ -199,9 +199,9 @@ def _is_cast_weight(value: Value) -> bool:
 
 def _is_fixed(value: Value) -> bool:
     source = value.node.source
-    return bool(
-        source and (source.is_sparse or (source.is_parameter and not source.wants_gradient))
-    )
+    if not source:
+        return not value.node.inputs  # a constant, whose size may be for its reader to infer
+    return source.is_sparse or (source.is_parameter and not source.wants_gradient)
 
 
 @contextmanager

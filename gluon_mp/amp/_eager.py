@@ -157,7 +157,7 @@ def _run_native(call: Call, setting: Setting) -> list[nd.NDArray] | None:
         for x, wants in zip(call.inputs, wanted, strict=True)
     )
     attrs_key = tuple(call.attrs.items())
-    if any(0 in source.shape for source, _ in sources):
+    if any(not x.size for x in call.inputs):
         return None
     compiled = _compile(call.op, attrs_key, sources, target)
     if compiled is None:

@@ -53,8 +53,7 @@ def explain(net: Block, *inputs: Any) -> Explanation:
 
     It uses the settings of `amp.init`; without them, what the inputs' device does best.
     """
-    arrays: list[nd.NDArray] = []
-    _scope.map_leaves(lambda x: isinstance(x, nd.NDArray) and arrays.append(x), inputs)
+    arrays = _scope.arrays_in(inputs)
     if not isinstance(net, Block) or not arrays:
         raise TypeError("call amp.explain(net, *inputs) with a Block and the arrays that it takes")
     if autograd.is_recording():
@@ -101,17 +100,14 @@ def _under(net: Block, policy: Policy, prepare: bool = False) -> Iterator[None]:
 
 
 def _step_seconds(net: Block, inputs: Sequence[Any]) -> float:
+    def detached(x: Any) -> Any:
+        return x.detach() if isinstance(x, nd.NDArray) else x
+
     def step() -> float:
         start = time.perf_counter()
-        outputs: list[nd.NDArray] = []
         with autograd.record():
-            detached = _scope.map_leaves(
-                lambda x: x.detach() if isinstance(x, nd.NDArray) else x, inputs
-            )
-            _scope.map_leaves(outputs.append, net(*detached))
-            outputs = [
-                y for y in outputs if isinstance(y, nd.NDArray) and _handoff.wants_gradient(y)
-            ]
+            results = net(*_scope.map_leaves(detached, inputs))
+            outputs = [y for y in _scope.arrays_in(results) if _handoff.wants_gradient(y)]
         if outputs:
             autograd.backward(outputs)
         nd.waitall()

@@ -41,8 +41,7 @@ def _decorate(function: Function, role: str, cast_back: bool) -> Function:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        dtypes: list[str] = []
-        _scope.map_leaves(lambda x: is_floating(x) and dtypes.append(dtype_of(x)), (args, kwargs))
+        dtypes = [dtype_of(x) for x in _scope.arrays_in((args, kwargs)) if is_floating(x)]
         policy = _scope.setting(False).policy
         targets = {
             marks.FLOAT: FLOAT32,

@@ -96,7 +96,7 @@ def _compiled(traced: Traced, arrays: Sequence[nd.NDArray], facts: Any, target: 
     if forms is None or forms.cached_op is not traced.cached_op:
         forms = _forms[traced.block] = _Forms(traced.cached_op)
     observer = _scope.state.observer
-    key = (facts, target, observer)
+    key: Any = (facts, target, observer)
     compiled = forms.by_key.get(key)
     if compiled and compiled.shapes:
         key = (key, tuple(x.shape for x in arrays))

@@ -64,6 +64,7 @@ class Profiler(_scope.Observer):
         self.layers += layers.values()
         stock = {node.name: layer for node, layer in layers.items() if not node.is_native}
         last: Layer | None = None
+        clock = time.perf_counter()
 
         def after_operator(name: str, op: str) -> None:
             nonlocal clock, last
@@ -75,7 +76,6 @@ class Profiler(_scope.Observer):
             clock = now
 
         with program.timed_layers() as timings:
-            clock = time.perf_counter()
             results = run(after_operator)
         for node, layer in layers.items():
             runs = timings.get(program.plain_name(node.name)) if node.is_native else None

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import mxnet as mx
-from mxnet import autograd
+from mxnet import autograd, nd
 
 from .._graph import marks
 from .._graph.compiler import Lowering
@@ -89,6 +89,13 @@ def autocast(enabled: bool = True) -> Iterator[None]:
             yield
     finally:
         state.switches.pop()
+
+
+def arrays_in(item: Any) -> list[nd.NDArray]:
+    if isinstance(item, dict | list | tuple):
+        values = item.values() if isinstance(item, dict) else item
+        return [array for value in values for array in arrays_in(value)]
+    return [item] if isinstance(item, nd.NDArray) else []
 
 
 def map_leaves(function: Callable[[Any], Any], item: Any) -> Any:

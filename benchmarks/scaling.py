@@ -1,0 +1,69 @@
+"""Shows how time and memory grow: with the batch, with the layers, and over many input shapes."""
+
+import gluon_mp  # isort: skip  (before MXNet, which needs its shim on Python 3.12)
+
+import itertools
+import re
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from mxnet import autograd, gluon, nd
+from mxnet.gluon import nn
+
+
+def resident_mib(field: str = "VmRSS") -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def network(blocks: int, channels: int) -> nn.HybridSequential:
+    net = nn.HybridSequential()
+    for _ in range(blocks):
+        conv = nn.Conv2D(channels, 3, padding=1, in_channels=channels)
+        net.add(conv, nn.BatchNorm(in_channels=channels), nn.Activation("relu"))
+    net.add(nn.GlobalAvgPool2D())
+    net.initialize()
+    net.hybridize()
+    return net
+
+
+def seconds(net: gluon.Block, shape: tuple[int, ...]) -> float:
+    x = nd.ones(shape)
+    nd.waitall()
+    start = time.perf_counter()
+    with autograd.record():
+        y = net(x)
+    y.backward()
+    nd.waitall()
+    return time.perf_counter() - start
+
+
+def batch(size: int) -> None:
+    net, before = network(8, 64), resident_mib()
+    step = statistics.median([seconds(net, (size, 64, 56, 56)) for _ in range(4)][1:])
+    print(f"batch {size}: {step * 1e3:.0f} ms a step, {resident_mib('VmHWM') - before:.0f} MiB")
+
+
+def layers(blocks: int) -> None:
+    first = statistics.median(seconds(network(blocks, 4), (2, 4, 4, 4)) for _ in range(3))
+    print(f"{3 * blocks} layers: {first * 1e3:.0f} ms to trace, compile and run once")
+
+
+def shapes(count: int) -> None:
+    net = network(2, 16)
+    sizes = itertools.product(range(47, 7, -1), repeat=2)
+    for index, size in enumerate(itertools.islice(sizes, count), 1):
+        seconds(net, (2, 16, *size))
+        if index in (count // 10, count // 2, count):
+            print(f"after {index} shapes: {resident_mib():.0f} MiB")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3:
+        gluon_mp.amp.init("bfloat16", layout_optimization=True)
+        {"batch": batch, "layers": layers, "shapes": shapes}[sys.argv[1]](int(sys.argv[2]))
+    else:
+        for part in ("batch 4", "batch 40", "layers 50", "layers 500", "shapes 1000"):
+            subprocess.run([sys.executable, __file__, *part.split()], check=True)

@@ -1,0 +1,32 @@
+import os
+import subprocess
+import sys
+
+SCRIPT = """
+import hashlib
+import gluon_mp, mxnet as mx
+from mxnet.gluon import nn
+gluon_mp.amp.init("bfloat16", layout_optimization=True)
+mx.random.seed(0)
+net = nn.HybridSequential()
+net.add(nn.Conv2D(32, 5, 2), nn.BatchNorm(), nn.Activation("relu"))
+net.add(nn.Conv2D(32, 3), nn.MaxPool2D())
+net.add(nn.Conv2D(32, 3, groups=32), nn.PReLU(), nn.Dropout(0.1), nn.Dense(512), nn.LayerNorm())
+net.initialize()
+net.hybridize()
+trainer = gluon_mp.Trainer(net.collect_params(), "lamb")
+for _ in range(3):
+    with mx.autograd.record():
+        y = net(mx.nd.random.normal(shape=(64, 3, 40, 40)))
+    y.backward(mx.nd.random.normal(shape=y.shape))
+    trainer.step(64)
+values = b"".join(p.data().asnumpy().tobytes() for p in net.collect_params().values())
+print(hashlib.sha256(values).hexdigest())
+"""
+
+
+def test_a_thread_count_gives_the_same_bits_in_every_run():
+    # Three threads on any machine: more than there are cores makes the schedule vary most.
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "3"}
+    command = [sys.executable, "-c", SCRIPT]
+    assert len({subprocess.check_output(command, env=env, timeout=120) for _ in range(2)}) == 1
