@@ -52,6 +52,8 @@ def cast_unguarded(x: nd.NDArray, dtype: str, out: nd.NDArray | None = None) -> 
         raise ValueError("MXNet 1.9.1 has no bfloat16 on a GPU; use float16 there")
     # `amp_cast` fails on some of the layouts that oneDNN leaves weights in.
     flat = invoke("amp_cast", [invoke("Reshape", [x], shape=(-1,))], dtype=dtype)
+    if not x.ndim:
+        return invoke("_np_reshape", [flat], out, newshape=())
     return invoke("reshape_like", [flat, x.detach()], out)
 
 

@@ -1,4 +1,5 @@
 import ml_dtypes
+import mxnet as mx
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -81,3 +82,21 @@ def test_stock_verbs_are_right_on_bfloat16_under_amp(lowering):
     assert nd.ones(2, dtype=bf16).asnumpy().tolist() == [1, 1]
     x[:] = 2
     assert x.asnumpy().tolist() == [[2] * 3] * 2
+
+
+def test_numpy_values_go_into_bfloat16_arrays_under_amp():
+    amp.init("bfloat16")
+    bf16, values = np.dtype([("bfloat16", "u2")]), [[1.5, -2], [0.25, 3]]
+    assigned, by_row = nd.zeros((2, 2), dtype=bf16), nd.zeros((2, 2), dtype=bf16)
+    assigned[:] = np.array(values)
+    with autograd.record():
+        by_row[0] = values[0]
+        by_row[1][:] = np.array(values[1])
+    made = [nd.array(values, dtype=bf16), nd.array(np.array(values), None, bf16)]
+    with mx.util.np_shape(True):
+        made += [
+            mx.np.array(values, dtype=bf16),
+            mx.np.zeros(2, bf16) + mx.np.ones(2, bf16) * mx.np.array(values, bf16),
+        ]
+    for x in [assigned, by_row, *made]:
+        assert x.dtype == bf16 and x.asnumpy().tolist() == values

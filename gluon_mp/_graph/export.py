@@ -75,6 +75,7 @@ def sources_of(
             None,
             is_parameter=name not in data,
             wants_gradient=name not in data and name not in fixed,
+            is_dtype_known=name not in data or "__dtype__" in declared.get(name, {}),
         )
         for name in symbol.list_inputs()
     }

@@ -43,6 +43,8 @@ class Source:
     is_parameter: bool = False
     wants_gradient: bool = False
     is_sparse: bool = False
+    #: False for an exported graph's data, which its user may feed in another dtype.
+    is_dtype_known: bool = True
 
 
 @dataclass(eq=False, repr=False)

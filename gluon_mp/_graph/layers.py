@@ -35,7 +35,8 @@ def as_layers(node: Node, training: bool) -> Sequence[Value] | None:
     values = [*node.inputs, *node.results]
     if node.op not in _RULES or STOCK in node.attrs:
         return None
-    if any(not value.rank or value.dtype not in FLOATS for value in values):
+    fewest_axes = 0 if node.op == CAST else 1
+    if any(v.rank is None or v.rank < fewest_axes or v.dtype not in FLOATS for v in values):
         return None
     return _RULES[node.op](node, training)
 

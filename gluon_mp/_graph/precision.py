@@ -82,7 +82,8 @@ def _edge(node: Node, inputs: list[Value], setting: Setting, cast: Casts) -> Val
 def _explicit_cast(node: Node, value: Value, cast: Casts) -> Value:
     """A cast that the model asks for. Stock's would truncate, so floating ones become ours."""
     dtype = node.attrs.get("dtype", value.dtype)
-    if value.dtype in FLOATS and dtype in FLOATS:
+    is_known = not value.node.source or value.node.source.is_dtype_known
+    if is_known and value.dtype in FLOATS and dtype in FLOATS:
         return cast(value, dtype, node.name)
     if node.op == "amp_cast" and value.dtype not in FLOATS:
         return value

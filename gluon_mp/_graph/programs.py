@@ -4,6 +4,7 @@ Only fp32 passes between a program and the rest of the graph, so no stock kernel
 array, not even the one with which MXNet sums the gradients of a result that is used twice.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -72,6 +73,16 @@ def group_programs(graph: Graph) -> Graph:
             rebuilt = node.but(inputs=[new[value] for value in node.inputs])
             new.update(zip(node.results, rebuilt.results, strict=True))
     return Graph([new[value] for value in outputs])
+
+
+def would_be_added_to(graph: Graph) -> bool:
+    """Whether MXNet, given static memory, would ask a program to add to a gradient.
+
+    It does so for a value with many readers, and the extension ABI drops the request.
+    """
+    most, uses = int(os.environ.get("MXNET_EXEC_INPLACE_GRAD_SUM_CAP", 8)), graph.uses()
+    inputs = (value for node in graph.nodes if node.op == OPERATOR for value in node.inputs)
+    return any(value.node.wants_gradient and uses[value] >= most for value in inputs)
 
 
 def _stages(graph: Graph) -> dict[Node, int]:

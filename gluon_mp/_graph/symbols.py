@@ -129,7 +129,7 @@ def write(graph: Graph) -> mx.sym.Symbol:
     entries = []
     for node in graph.nodes:
         attrs = dict(node.attrs)
-        if node.op == VARIABLE:
+        if node.source and node.source.is_dtype_known:
             attrs["__dtype__"] = str(CODES[node.types[0].dtype])
         entry: dict[str, Any] = {"op": node.op, "name": node.name, "attrs": attrs}
         if node.subgraphs:

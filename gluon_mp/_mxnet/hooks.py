@@ -11,7 +11,9 @@ from mxnet.gluon import HybridBlock
 from mxnet.ndarray import register
 from mxnet.ndarray.numpy import _api_internal
 
+from .._dtypes import BFLOAT16
 from .arrays import operator_handle
+from .bfloat16_arrays import NUMPY_NAME
 from .patches import Patches
 from .symbols import name_of_handle
 
@@ -49,6 +51,8 @@ def intercept_operators(
         handle: int, inputs: Any, keys: Any, values: Any, out: Any, is_numpy: bool, is_list: bool
     ) -> Any:
         op = name_of_handle(handle)
+        if is_numpy and "dtype" in keys:
+            values = [BFLOAT16 if str(v) == NUMPY_NAME else v for v in values]
         if not concerns(op, inputs, values, out):
             return stock_invoke(handle, inputs, keys, values, out, is_numpy, is_list)
         attrs = {key: str(value) for key, value in zip(keys, values, strict=True)}
@@ -89,14 +93,19 @@ class Traced(NamedTuple):
         return _stock_call(self.cached_op, *arrays)
 
     def compile(
-        self, symbol: mx.sym.Symbol, is_parameter: Sequence[bool], observed: bool
+        self, symbol: mx.sym.Symbol, is_parameter: Sequence[bool], allows_static: bool
     ) -> nd.CachedOp:
-        indices = [
-            ("data_indices", [i for i, flag in enumerate(is_parameter) if not flag]),
-            ("param_indices", [i for i, flag in enumerate(is_parameter) if flag]),
-        ]
-        # With static memory, MXNet runs operators in bulks that cannot be watched one by one.
-        cached_op = nd.CachedOp(symbol, indices + ([] if observed else self.block._flags))
+        flags = {
+            **dict(self.block._flags),
+            "data_indices": [i for i, flag in enumerate(is_parameter) if not flag],
+            "param_indices": [i for i, flag in enumerate(is_parameter) if flag],
+            # A lowered graph has few nodes, and inlining one loses the gradient of an input that
+            # is also an output.
+            "inline_limit": 0,
+        }
+        if not allows_static:
+            flags.update(static_alloc=False, static_shape=False)
+        cached_op = nd.CachedOp(symbol, list(flags.items()))
         cached_op.is_np_sym = self.cached_op.is_np_sym
         return cached_op
 

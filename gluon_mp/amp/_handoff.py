@@ -6,6 +6,7 @@ goes through a tap (see views.cc), and a 16-bit weight that is used twice throug
 """
 
 import functools
+import sys
 import threading
 from dataclasses import dataclass
 
@@ -26,7 +27,7 @@ class _Result:
 
 
 class _Pass(threading.local):
-    """What is remembered until the recording, or else the outermost Block's forward, ends."""
+    """What is remembered until a backward pass, or the end of the recording or the forward pass."""
 
     def __init__(self) -> None:
         self.results: dict[int, _Result] = {}
@@ -43,6 +44,13 @@ def end_pass() -> None:
     forget_weight_casts()
 
 
+def forget_unreachable() -> None:
+    """Lets go of results that nothing else holds, for a recording that never ends."""
+    if _pass.results:
+        # An NDArray cannot be weakly referenced. Two references are the table's and the call's.
+        _pass.results = {key: r for key, r in _pass.results.items() if sys.getrefcount(r.array) > 2}
+
+
 def forget_weight_casts() -> None:
     _pass.weight_casts.clear()
 
@@ -56,7 +64,7 @@ def wants_gradient(x: nd.NDArray) -> bool:
     parameter = parameter_of(x)
     if parameter:
         return parameter.wants_gradient
-    return id(x) in _pass.results or history_of(x) is not History.CONSTANT
+    return history_of(x) is not History.CONSTANT
 
 
 def keep_ticket(array: nd.NDArray, ticket: nd.NDArray) -> nd.NDArray:
@@ -73,7 +81,7 @@ def _tap_program(dtype: str) -> dict[str, str]:
 def use(x: nd.NDArray) -> nd.NDArray:
     """What to give the native core, while recording, for an array that wants a gradient."""
     result = _pass.results.get(id(x))
-    if result:
+    if result and history_of(x) is History.COMPUTED:  # `attach_grad` cuts it from its producer
         if not result.is_used:
             result.is_used = True
             return x
@@ -93,12 +101,9 @@ def cast_weight(weight: nd.NDArray, dtype: str, stored_as: str) -> nd.NDArray:
     """A Parameter's array, rounded to `dtype` and stored as `stored_as`, once in a pass."""
     if dtype_of(weight) == dtype == stored_as:
         return weight
-    recording = autograd.is_recording()
-    key = (id(weight), dtype, stored_as, recording)
+    key = (id(weight), dtype, stored_as, autograd.is_recording())
     _, kept = _pass.weight_casts.get(key, (None, None))
-    # A backward pass inside the recording frees the copy's graph, and a step may have followed.
-    trains = recording and wants_gradient(weight)
-    if kept is None or (trains and history_of(kept) is History.CONSTANT):
+    if kept is None:
         kept = weight if is_native(weight) else guarded(weight)
         if dtype_of(kept) != stored_as:
             kept = cast_unguarded(kept, stored_as)
@@ -106,8 +111,7 @@ def cast_weight(weight: nd.NDArray, dtype: str, stored_as: str) -> nd.NDArray:
             # Rounding a detached copy leaves the gradient in fp32.
             rounded = cast_unguarded(cast_unguarded(weight.detach(), dtype), stored_as)
             kept = invoke("elemwise_add", [rounded, invoke("elemwise_sub", [kept, kept.detach()])])
-        if trains or not recording:
-            _pass.weight_casts[key] = weight, kept
+        _pass.weight_casts[key] = weight, kept
     return kept
 
 

@@ -10,10 +10,9 @@ import mxnet as mx
 from mxnet import autograd, nd
 from mxnet.gluon import Block, HybridBlock, Parameter
 
-from .. import _dtypes
-from .._dtypes import BFLOAT16, FLOAT32, HALVES
+from .._dtypes import FLOAT32, HALVES
 from .._graph import marks
-from .._mxnet import half_parameters, hooks, parameters
+from .._mxnet import bfloat16_arrays, half_parameters, hooks, parameters
 from .._mxnet.arrays import dtype_of
 from .._mxnet.blocks import has_convolution
 from .._mxnet.patches import Patches, install_once, is_installed, remove_all
@@ -62,11 +61,13 @@ def _install(patches: Patches) -> None:
     hooks.after_recording(patches, _handoff.end_pass)
     hooks.around_tensordot(patches, _in_fp32)
     half_parameters.install(patches)
+    bfloat16_arrays.install(patches)
     patches.wrap(Block, "__call__", _call_block)
     patches.wrap(HybridBlock, "export", _export.export_block)
     patches.wrap(Parameter, "data", _data)
     patches.wrap(Parameter, "set_data", _set_data)
-    patches.wrap(nd.NDArray, "asnumpy", _asnumpy)
+    for owner, name in ((autograd, "backward"), (autograd, "grad"), (nd.NDArray, "backward")):
+        patches.wrap(owner, name, _backward)
     patches.wrap(nd.NDArray, "reshape", _view)
     patches.wrap(nd.NDArray, "__getitem__", _view)
     patches.wrap(mx.np.ndarray, "__getitem__", _view)
@@ -99,6 +100,7 @@ def _call_block(original: Original, block: Block, *args: Any) -> Any:
     blocks = _scope.state.blocks
     if not blocks:
         _progress.ran_graph = False
+        _handoff.forget_unreachable()
     if isinstance(block, mx.gluon.loss.Loss):
         # A loss may give its labels the dtype of its predictions, as GluonCV's does.
         args = _scope.map_leaves(_edges.edge(marks.FLOAT, next(_edges.calls), FLOAT32), args)
@@ -137,16 +139,24 @@ def _set_data(original: Original, param: Parameter, data: Any) -> None:
     original(param, data)
 
 
-def _asnumpy(original: Original, x: nd.NDArray) -> Any:
-    values = original(x)
-    # Stock gives the raw bits, which arithmetic takes for integers.
-    return values.view(_dtypes.for_numpy(BFLOAT16)) if values.dtype.names else values
+def _backward(original: Original, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return original(*args, **kwargs)
+    except mx.MXNetError as error:
+        if f"_backward_{program.OPERATOR} is non-differentiable" not in str(error):
+            raise
+        raise mx.MXNetError(
+            "16-bit layers have no second derivative. Run the forward pass that a gradient "
+            "penalty differentiates inside `with amp.autocast(False)`, on float32 parameters."
+        ) from error
+    finally:
+        _handoff.end_pass()  # a step may follow, within the same recording
 
 
 def _view(original: Original, x: nd.NDArray, *args: Any, **kwargs: Any) -> Any:
     """Views bypass the operator hook, and their backward kernels are stock's."""
     dtype = dtype_of(x) if autograd.is_recording() else FLOAT32
-    if dtype not in HALVES or x.context.device_type == "gpu":
+    if dtype not in HALVES or x.context.device_type == "gpu" or not _handoff.wants_gradient(x):
         return original(x, *args, **kwargs)
     return _handoff.cast(original(_handoff.cast(x, FLOAT32), *args, **kwargs), dtype)
 

@@ -16,6 +16,7 @@ from .._graph.compiler import Lowering, Target, lower, plan
 from .._graph.export import exclude
 from .._graph.graph import VARIABLE, Graph, Source
 from .._graph.precision import LOSS_SCALE
+from .._graph.programs import would_be_added_to
 from .._mxnet.arrays import dtype_of
 from .._mxnet.hooks import Traced
 from .._native import program
@@ -123,9 +124,11 @@ def _compile(traced: Traced, arrays: Sequence[nd.NDArray], facts: Any, target: T
     position = {name: i for i, name in enumerate(names)}
     inputs = [node for node in lowered.nodes if node.op == VARIABLE]
     is_parameter = [bool(node.source and node.source.is_parameter) for node in inputs]
+    # With static memory, MXNet runs operators in bulks that cannot be watched one by one.
+    allows_static = not observer and not would_be_added_to(lowered)
     return Compiled(
         planned,
-        traced.compile(symbols.write(lowered), is_parameter, observed=bool(observer)),
+        traced.compile(symbols.write(lowered), is_parameter, allows_static),
         [None if node.name == LOSS_SCALE else position[node.name] for node in inputs],
         [x.shape for x in arrays] if holds_sizes else None,
     )

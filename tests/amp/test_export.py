@@ -143,3 +143,11 @@ def test_a_cast_block_exports_fp32_with_amp_off(dtype, tmp_path):
     net.export(str(tmp_path / "net"))
     files = (str(tmp_path / "net-symbol.json"), "data", str(tmp_path / "net-0000.params"))
     assert error(floats(gluon.SymbolBlock.imports(*files)(x)), expected) < 1e-6
+
+
+def test_a_model_that_casts_its_own_input_keeps_that_cast(dtype):
+    scaled = mx.sym.cast(mx.sym.var("data"), "float32") / 4
+    symbol = mx.sym.FullyConnected(scaled, num_hidden=1, no_bias=True, name="fc")
+    inputs = {"data": nd.array([[6]], dtype="uint8"), "fc_weight": nd.ones((1, 1))}
+    converted = amp.convert_symbol(symbol, dtype, portable=True)
+    assert converted.bind(mx.cpu(), inputs).forward()[0].asnumpy().item() == 1.5

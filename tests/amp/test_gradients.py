@@ -9,7 +9,7 @@ from mxnet.gluon import nn
 import gluon_mp
 from gluon_mp import amp
 from gluon_mp._native import loader, program
-from tests.support import Model, assert_close, exact, floats, initialize, sequence, step
+from tests.support import Model, assert_close, check, exact, floats, initialize, sequence, step
 
 SHAPE = (4, 5, 8, 8)
 
@@ -167,3 +167,71 @@ def test_one_block_runs_on_two_devices(dtype, hybrid):
     autograd.backward(outputs)
     assert [y.asscalar() for y in outputs] == [2, 15]
     np.testing.assert_array_equal([floats(g).item() for g in net.weight.list_grad()], [2, 3])
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_a_weight_with_many_readers_under_static_memory(level, dtype):
+    cell = mx.gluon.rnn.GRUCell(8)
+    net = Model(lambda F, x, c: c.unroll(10, x, layout="TNC", merge_outputs=True)[0], cell)
+    x = exact((10, 2, 4))
+    expected = step(initialize(net, x), [x])
+    amp.init(dtype, opt_level=level)
+    amp.prepare(net).hybridize(static_alloc=True, static_shape=True)
+    assert_close(step(net, [x]), expected, dtype, roundings=4)
+
+
+def test_an_input_that_is_also_an_output(dtype, lowering):
+    net = Model(lambda F, x, layers: [layers(x), x], sequence(*(nn.Dense(4) for _ in range(3))))
+    check(net, [(2, 4)], dtype, roundings=3)
+
+
+def test_an_intermediate_result_takes_a_gradient_of_its_own(dtype, lowering):
+    def forward(F, x, first, second):
+        seen.append(first(x))
+        seen[-1].attach_grad()
+        return second(seen[-1]) + seen[-1]
+
+    net, seen = Model(forward, nn.Dense(4), nn.Dense(4)), []
+    net.initialize()
+    for _ in ("stock", "AMP"):
+        with autograd.record():
+            net(exact((2, 3))).backward()
+        amp.init(dtype)
+    assert_close({"gradient": floats(seen[1].grad)}, {"gradient": floats(seen[0].grad)}, dtype)
+    assert not floats(net.layers[0].weight.grad()).any()
+
+
+def test_a_step_inside_a_recording_reaches_a_shared_weight(dtype, lowering):
+    amp.init(dtype, opt_level="O2", loss_scale=1)
+    layer = nn.Dense(1, in_units=1, use_bias=False)
+    net = amp.prepare(Model(lambda F, x, shared: shared(shared(x)), layer))
+    net.initialize(mx.init.One())
+    trainer, outputs = gluon_mp.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.25}), []
+    with autograd.record():
+        for _ in range(3):
+            outputs.append(net(nd.ones((1, 1))))
+            outputs[-1].backward(retain_graph=True)
+            with autograd.pause():
+                trainer.step(1)
+    assert [y.asnumpy().item() for y in outputs] == [1, 1 / 4, 1 / 16]
+
+
+def test_a_gradient_penalty_needs_casting_off_and_says_so(dtype):
+    if loader.absence():
+        pytest.skip("the message is the native core's")
+    net, x = Model(lambda F, x, dense: F.sigmoid(dense(x)), nn.Dense(3)), exact((2, 4))
+    initialize(net, x)
+    x.attach_grad()
+
+    def penalty():
+        with autograd.record():
+            (slope,) = autograd.grad(net(x), [x], create_graph=True)
+            slope.square().backward()
+        return floats(net.layers[0].weight.grad())
+
+    expected = penalty()
+    amp.init(dtype)
+    with amp.autocast(False):
+        np.testing.assert_array_equal(penalty(), expected)
+    with pytest.raises(mx.MXNetError, match=r"amp.autocast\(False\)"):
+        penalty()

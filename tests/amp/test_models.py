@@ -277,7 +277,7 @@ def test_numpy_operators(numpy_mode, dtype, hybrid, lowering):
         y = F.npx.relu(conv(x) + 4) * 2
         y = dense(F.np.concatenate([y, F.np.exp(-y)], axis=1).reshape(2, -1))
         square = F.np.matmul(y, F.np.transpose(y)) + F.np.tensordot(y, y, axes=((1,), (1,)))
-        return F.np.mean(square) + F.npx.softmax(y)
+        return F.np.mean(square) + F.npx.softmax(y) + F.np.take(y.reshape(-1), F.np.ones(())) * y
 
     net, x = Model(forward, nn.Conv2D(4, 1), nn.Dense(5)), exact(IMAGE).as_np_ndarray()
     net.initialize()
