@@ -50,10 +50,13 @@ def cast_unguarded(x: nd.NDArray, dtype: str, out: nd.NDArray | None = None) -> 
         return invoke("Cast", [x], out, dtype=dtype)
     if not is_on_cpu(x):
         raise ValueError("MXNet 1.9.1 has no bfloat16 on a GPU; use float16 there")
+    if not x.ndim:  # oneDNN takes no scalars, and `Cast` truncates what is not yet rounded
+        if dtype == BFLOAT16:
+            flat = cast_unguarded(invoke("_np_reshape", [x], newshape=(1,)), dtype)
+            x = invoke("_np_reshape", [cast_unguarded(flat, FLOAT32)], newshape=())
+        return invoke("Cast", [x], out, dtype=dtype)
     # `amp_cast` fails on some of the layouts that oneDNN leaves weights in.
     flat = invoke("amp_cast", [invoke("Reshape", [x], shape=(-1,))], dtype=dtype)
-    if not x.ndim:
-        return invoke("_np_reshape", [flat], out, newshape=())
     return invoke("reshape_like", [flat, x.detach()], out)
 
 
