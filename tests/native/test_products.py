@@ -42,6 +42,8 @@ CASES = {
     "3x3, winograd, no padding": (lambda: nn.Conv2D(32, 3), (2, 40, 14, 18)),
     "3x3, winograd, dilated": (lambda: nn.Conv2D(48, 3, padding=2, dilation=2), (2, 48, 15, 16)),
     "3x3, winograd, grouped": (lambda: nn.Conv2D(66, 3, padding=1, groups=2), (2, 70, 16, 16)),
+    "mostly padding": (lambda: nn.Conv2D(20, 3, padding=4, dilation=4), (3, 18, 7, 4)),
+    "mostly padding, strided": (lambda: nn.Conv2D(6, 3, 2, 3, 2, groups=2), (9, 36, 3, 4)),
     "first layer": (lambda: nn.Conv2D(20, 7, 2, 3), (2, 3, 23, 31)),
     "uneven": (lambda: nn.Conv2D(9, (2, 5), (3, 2), (1, 0), (2, 1)), (2, 11, 13, 14)),
     "grouped": (lambda: nn.Conv2D(63, 3, 2, 1, groups=3), (2, 57, 9, 9)),

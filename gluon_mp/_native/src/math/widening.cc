@@ -6,12 +6,6 @@
 namespace gmp {
 namespace {
 
-constexpr Triple kOnes = {1, 1, 1};
-
-Triple unravel(i64 index, const Triple& size) {
-  return {index / (size[1] * size[2]), index / size[2] % size[1], index % size[2]};
-}
-
 // The matrix with a row for each window and a column for each tap and channel of one group.
 BlockFunction gather(const Windows& windows, const Tensor& image, i64 channels) {
   return [&windows, &image, channels](const Block& b) {
@@ -106,37 +100,31 @@ class WideningConvolver : public Convolver {
   void forward(const Tensor& x, const Tensor& packed, const Tensor& y,
                const Epilogue& epilogue) const override {
     if (winograd_) return winograd(s_, x, packed, y, epilogue);
-    const Windows windows = Windows::forward(s_);
-    if (s_.is_depthwise()) return depthwise(windows, x, packed, y, epilogue);
-    const auto weights = [&](const Block& b) {
-      for_taps(b.row, b.rows, s_.group_in(), [&](i64 tap, i64 channel, i64 n, i64 row) {
-        packed.read_rows(place(channel, tap, b.batch) + b.column, s_.taps() * s_.out_channels, n,
-                         b.columns, b.values + row * b.stride, b.stride);
-      });
-    };
-    gemm(s_.groups, windows.count(), s_.group_out(), depth(),
-         {false, windows_of(windows, x, s_.group_in())}, {true, weights},
-         scatter(windows, y, s_.group_out(), epilogue));
+    if (s_.is_depthwise()) return depthwise(Windows::forward(s_), x, packed, y, epilogue);
+    for (const Windows& windows : Windows::forward(s_).without_padding()) {
+      const auto weights = [&](const Block& b) {
+        for_taps(b.row, b.rows, s_.group_in(), [&](i64 tap, i64 channel, i64 n, i64 row) {
+          packed.read_rows(place(channel, windows.taps[tap].index, b.batch) + b.column,
+                           s_.taps() * s_.out_channels, n, b.columns, b.values + row * b.stride,
+                           b.stride);
+        });
+      };
+      gemm(s_.groups, windows.count(), s_.group_out(), windows.taps.size() * s_.group_in(),
+           {false, windows_of(windows, x, s_.group_in())}, {true, weights},
+           scatter(windows, y, s_.group_out(), epilogue));
+    }
   }
 
   void backward_data(const Tensor& dy, const Tensor& packed, const Tensor& dx,
                      const Epilogue& epilogue) const override {
     if (winograd_) return winograd(reversed(), dy, flipped(packed), dx, epilogue);
-    for (const Windows& windows : Windows::backward(s_)) {
-      if (windows.taps.empty() && epilogue.addend.data == dx.data && !epilogue.bias) continue;
-      if (s_.is_depthwise()) {
-        depthwise(windows, dy, packed, dx, epilogue);
-        continue;
-      }
-      const auto weights = [&](const Block& b) {
-        for_taps(b.column, b.columns, s_.group_out(), [&](i64 tap, i64 channel, i64 n, i64 column) {
-          packed.read_rows(place(b.row, windows.taps[tap].index, b.batch) + channel,
-                           s_.taps() * s_.out_channels, b.rows, n, b.values + column, b.stride);
-        });
-      };
-      gemm(s_.groups, windows.count(), s_.group_in(), windows.taps.size() * s_.group_out(),
-           {false, windows_of(windows, dy, s_.group_out())}, {false, weights},
-           scatter(windows, dx, s_.group_in(), epilogue));
+    for (const Windows& phase : Windows::backward(s_)) {
+      if (phase.taps.empty() && epilogue.addend.data == dx.data && !epilogue.bias) continue;
+      if (s_.is_depthwise())
+        depthwise(phase, dy, packed, dx, epilogue);
+      else
+        for (const Windows& part : phase.without_padding())
+          backward_part(part, dy, packed, dx, epilogue);
     }
   }
 
@@ -155,17 +143,50 @@ class WideningConvolver : public Convolver {
       winograd_weight_gradient(s_, x, dy, sums.tensor);
     else if (s_.is_depthwise())
       depthwise_weight_gradient(windows, x, dy, sums.tensor);
+    else if (windows.coverage() == 1)
+      sum_taps(windows, x, outputs, sums);
     else
-      gemm(s_.groups, depth(), s_.group_out(), windows.count(), inputs, outputs,
-           [&](const Block& b) {
-             for (i64 i = 0, row = b.row; i < b.rows; ++i, ++row)
-               sums.write(place(row % s_.group_in(), row / s_.group_in(), b.batch) + b.column,
-                          b.columns, b.values + i * b.stride);
-           });
+      for (const Windows::Tap& tap : windows.taps) sum_one_tap(windows, tap, x, dy, sums);
     transpose(sums.tensor, {0, s_.out_channels}, dw, {0, depth()}, 1, depth(), s_.out_channels);
   }
 
  private:
+  void backward_part(const Windows& windows, const Tensor& dy, const Tensor& packed,
+                     const Tensor& dx, const Epilogue& epilogue) const {
+    const auto weights = [&](const Block& b) {
+      for_taps(b.column, b.columns, s_.group_out(), [&](i64 tap, i64 channel, i64 n, i64 column) {
+        packed.read_rows(place(b.row, windows.taps[tap].index, b.batch) + channel,
+                         s_.taps() * s_.out_channels, b.rows, n, b.values + column, b.stride);
+      });
+    };
+    gemm(s_.groups, windows.count(), s_.group_in(), windows.taps.size() * s_.group_out(),
+         {false, windows_of(windows, dy, s_.group_out())}, {false, weights},
+         scatter(windows, dx, s_.group_in(), epilogue));
+  }
+
+  // The weight gradient of the windows' taps.
+  void sum_taps(const Windows& windows, const Tensor& x, const Operand& outputs,
+                const Target& sums) const {
+    const auto write = [&](const Block& b) {
+      for_taps(b.row, b.rows, s_.group_in(), [&](i64 tap, i64 channel, i64 n, i64 row) {
+        sums.tensor.write_rows(place(channel, windows.taps[tap].index, b.batch) + b.column,
+                               s_.taps() * s_.out_channels, n, b.columns, b.values + row * b.stride,
+                               b.stride, false);
+      });
+    };
+    gemm(s_.groups, windows.taps.size() * s_.group_in(), s_.group_out(), windows.count(),
+         {true, gather(windows, x, s_.group_in())}, outputs, write);
+  }
+  // The same for one tap, over only the pixels at which it reads the image.
+  void sum_one_tap(Windows windows, const Windows::Tap& tap, const Tensor& x, const Tensor& dy,
+                   const Target& sums) const {
+    const auto [begin, end] = windows.reach(tap);
+    windows.taps = {tap};
+    const Windows inputs = windows.part(begin, end);
+    const Windows outputs{s_.batch, inputs.grid, s_.out, {1, 1, 1}, {}, {}, {}, {{begin, 0, 1}}};
+    sum_taps(inputs, x, {true, gather(outputs, dy, s_.group_out())}, sums);
+  }
+
   i64 depth() const { return s_.group_in() * s_.taps(); }
   i64 place(i64 channel, i64 tap, i64 group) const {
     return (channel * s_.taps() + tap) * s_.out_channels + group * s_.group_out();
@@ -202,40 +223,6 @@ class WideningConvolver : public Convolver {
 };
 
 }  // namespace
-
-Windows Windows::forward(const ConvShape& s) {
-  Windows windows{s.batch, s.out, s.in, s.stride, s.out, kOnes, {}, {}};
-  for (i64 index = 0; index < s.taps(); ++index) {
-    Triple offset = unravel(index, s.kernel);
-    const i64 run = s.dilation[2] == 1 ? s.kernel[2] - offset[2] : 1;
-    for (int axis = 0; axis < 3; ++axis)
-      offset[axis] = offset[axis] * s.dilation[axis] - s.pad[axis];
-    windows.taps.push_back({offset, index, run});
-  }
-  return windows;
-}
-
-std::vector<Windows> Windows::backward(const ConvShape& s) {
-  std::vector<Windows> phases;
-  const std::vector<Tap> taps = forward(s).taps;
-  for (i64 phase = 0; phase < volume(s.stride); ++phase) {
-    const Triple start = unravel(phase, s.stride);
-    Windows windows{s.batch, {}, s.out, kOnes, s.in, s.stride, start, {}};
-    for (int axis = 0; axis < 3; ++axis)
-      windows.grid[axis] = ceil_div(s.in[axis] - start[axis], s.stride[axis]);
-    for (Tap tap : taps) {
-      bool lands = true;
-      for (int axis = 0; axis < 3; ++axis) {
-        const i64 distance = start[axis] - tap.offset[axis];
-        lands &= distance % s.stride[axis] == 0;
-        tap.offset[axis] = distance / s.stride[axis];
-      }
-      if (lands) windows.taps.push_back({tap.offset, tap.index, 1});
-    }
-    if (windows.count() > 0) phases.push_back(std::move(windows));
-  }
-  return phases;
-}
 
 std::unique_ptr<Convolver> widening_convolver(const ConvShape& shape, int dtype) {
   return std::make_unique<WideningConvolver>(shape, dtype);

@@ -27,6 +27,16 @@ struct Windows {
   static Windows forward(const ConvShape& shape);
   static std::vector<Windows> backward(const ConvShape& shape);
 
+  // The part of the grid in which a tap reads the image and not the padding.
+  std::pair<Triple, Triple> reach(const Tap& tap) const;
+  // A box of the grid, with the taps that read the image throughout it.
+  Windows part(const Triple& begin, const Triple& end) const;
+  // The share of the reads that are of the image, if it is low enough to be worth using; else 1.
+  // A small image, or a wide dilation, leaves most taps in the padding.
+  double coverage() const;
+  // The grid in parts that read no padding; or whole, if it reads little.
+  std::vector<Windows> without_padding() const;
+
   i64 count() const { return batch * volume(grid); }
   Pixel pixel(i64 index) const {
     return {index / volume(grid),

@@ -171,7 +171,7 @@ bool winograd_pays(const ConvShape& s) {
   const double pairs = s.group_in() * s.out_channels, tiles = Tiles(s).count();
   const double cost =
       kPlanes * (tiles * (pairs + 16. * (s.in_channels + s.out_channels)) + 8 * pairs);
-  return cost < 0.85 * 9 * pairs * s.batch * volume(s.out);
+  return cost < 0.85 * 9 * pairs * s.batch * volume(s.out) * Windows::forward(s).coverage();
 }
 
 void winograd(const ConvShape& s, const Tensor& x, const Tensor& weight, const Tensor& y,
