@@ -5,7 +5,9 @@ the layout pass, and prints the table in docs/models.md. The suite runs a few.
 """
 
 import contextlib
+import json
 import os
+import subprocess
 import sys
 import warnings
 from typing import NamedTuple
@@ -78,9 +80,9 @@ FAMILIES = {
     "alpha_pose_resnet101_v1b_coco": (NO_BASE, images(32)),
     "c3d_kinetics400": ({}, (1, 3, 16, 112, 112)),
     "r2plus1d_resnet18_kinetics400": (NO_BASE, (1, 3, 16, 112, 112)),
-    "p3d_resnet50_kinetics400": (NO_BASE, (1, 3, 16, 64, 64)),
-    "i3d_nl5_resnet50_v1_kinetics400": (NO_BASE, (1, 3, 32, 64, 64)),
-    "slowfast_4x16_resnet50_kinetics400": (NO_BASE, (1, 3, 36, 64, 64)),
+    "p3d_resnet50_kinetics400": (NO_BASE, (1, 3, 16, 32, 32)),
+    "i3d_nl5_resnet50_v1_kinetics400": (NO_BASE, (1, 3, 16, 64, 64)),
+    "slowfast_4x16_resnet50_kinetics400": (NO_BASE, (1, 3, 36, 32, 32)),
 }
 
 
@@ -196,8 +198,14 @@ class Subject:
 def _make_deterministic(block):
     if "use_global_stats" in getattr(block, "_kwargs", {}):
         block._kwargs["use_global_stats"] = True
+    if isinstance(block, mx.gluon.SymbolBlock):
+        data, symbol = block._cached_graph
+        graph = json.loads(symbol.tojson())
+        for node in (node for node in graph["nodes"] if node["op"] == "BatchNorm"):
+            node.setdefault("attrs", {})["use_global_stats"] = "True"
+        block._cached_graph = data, mx.sym.load_json(json.dumps(graph))
     if isinstance(block, mx.gluon.nn.Dropout):
-        block._rate = 1e-9  # at 0 it is a copy, which stock fails on in the video models
+        block._rate = 0
 
 
 def _is_wild(y):
@@ -215,6 +223,11 @@ MODES = {"eager": (False, False), "hybridized": (True, False), "layout": (True, 
 
 
 def row(name):
+    if len(FAMILIES[name][1]) == 5 and os.environ.get("MXNET_MKLDNN_ENABLED") != "0":
+        # With its oneDNN kernels, stock fp32 fails on most video models. MXNet reads this once.
+        env = {**os.environ, "MXNET_MKLDNN_ENABLED": "0"}
+        command = [sys.executable, "-m", "tests.families", name]
+        return subprocess.check_output(command, env=env, text=True).splitlines()[-1]
     subject = Subject(name)
     cells = [f"`{name}`"]
     for dtype in ("bfloat16", "float16"):
