@@ -141,9 +141,14 @@ class Subject:
         # With nothing to normalise them, the outputs of some random networks outgrow float16, or
         # saturate so that a few pixels make the whole gradient.
         while self.is_wild:
-            for param in self.weights():
-                param.set_data(param.data() * 0.8)
-            self.expected = self.gradient()
+            self.damp(0.8)
+        if name.startswith("danet"):  # its channel attention sums squares, which outgrow it sooner
+            self.damp(0.64)
+
+    def damp(self, factor):
+        for param in self.weights():
+            param.set_data(param.data() * factor)
+        self.expected = self.gradient()
 
     def _yolo_losses(self, x):
         anchors = sum(3 * (x.shape[2] // stride) ** 2 for stride in (8, 16, 32))
@@ -225,7 +230,7 @@ MODES = {"eager": (False, False), "hybridized": (True, False), "layout": (True, 
 def row(name):
     if len(FAMILIES[name][1]) == 5 and os.environ.get("MXNET_MKLDNN_ENABLED") != "0":
         # With its oneDNN kernels, stock fp32 fails on most video models. MXNet reads this once.
-        env = {**os.environ, "MXNET_MKLDNN_ENABLED": "0"}
+        env = {**os.environ, "MXNET_MKLDNN_ENABLED": "0", "MXNET_STORAGE_FALLBACK_LOG_VERBOSE": "0"}
         command = [sys.executable, "-m", "tests.families", name]
         return subprocess.check_output(command, env=env, text=True).splitlines()[-1]
     subject = Subject(name)
