@@ -60,6 +60,9 @@ def history_of(array: nd.NDArray) -> History:
 
 
 def address_of(array: nd.NDArray) -> int:
+    # A stock convolution that is still reading a weight may queue a change of its layout. The
+    # first wait is for such readers, and the second for what they queued.
+    check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
     array.wait_to_read()
     address = ctypes.c_void_p()
     check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))

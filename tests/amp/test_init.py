@@ -189,3 +189,13 @@ def test_a_cast_block_trains_with_amp_on_or_off(dtype, hybrid, lowering):
         switch()
         assert_close(step(net, [x]), expected, dtype, roundings=3)
     assert result_of(third_layer()) == THIRD["float32"]
+
+
+def test_amp_may_start_while_stock_inference_is_still_running():
+    for _ in range(20):
+        net = sequence(*(nn.Conv2D(32, 3, in_channels=32) for _ in range(4)))
+        net.initialize(mx.init.One())
+        net(nd.ones((1, 32, 16, 16)))
+        amp.init("bfloat16")
+        assert all((layer.weight.data().asnumpy() == 1).all() for layer in reversed(net))
+        amp.reset()
