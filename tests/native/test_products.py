@@ -52,6 +52,13 @@ CASES = {
     "depthwise": (lambda: nn.Conv2D(43, 3, padding=1, groups=43), (2, 43, 9, 17)),
     "depthwise, strided": (lambda: nn.Conv2D(16, 5, 2, 2, groups=16), (3, 16, 11, 26)),
     "depthwise, dilated": (lambda: nn.Conv2D(8, 3, 1, 4, 4, groups=8), (1, 8, 3, 3)),
+    # Shapes that oneDNN accepts and gets wrong.
+    "smaller than the kernel": (lambda: nn.Conv2D(59, 5, padding=2), (2, 64, 1, 1)),
+    "smaller than the kernel, 3D": (lambda: nn.Conv3D(50, 3, padding=1), (2, 104, 2, 2, 2)),
+    "padded past the kernel": (lambda: nn.Conv2D(40, (2, 1), (2, 3), 2), (4, 32, 3, 9)),
+    "odd channels, long sum": (lambda: nn.Conv2D(63, 7, 2, 3), (4, 129, 10, 10)),
+    "few channels, strided 1x1": (lambda: nn.Conv2D(39, 1, 2), (1, 3, 28, 28)),
+    "few channels, dilated": (lambda: nn.Conv2D(16, 3, padding=4, dilation=4), (2, 24, 37, 37)),
     "1D": (lambda: nn.Conv1D(10, 4, 2, 1), (3, 7, 21)),
     "3D": (lambda: nn.Conv3D(10, (3, 2, 3), (2, 1, 1), (1, 0, 1)), (2, 5, 6, 5, 7)),
     "3D, spatial": (lambda: nn.Conv3D(32, (1, 3, 3), padding=(0, 1, 1)), (2, 32, 3, 8, 8)),
@@ -96,7 +103,7 @@ def test_winograd_cases_reach_that_kernel(case, monkeypatch):
     assert "winograd" in {run.kernel for runs in timings.values() for run in runs}
 
 
-@pytest.mark.parametrize("case", ["pointwise", "transposed", "grouped", "dense"])
+@pytest.mark.parametrize("case", ["pointwise", "transposed", "narrow groups", "dense"])
 def test_the_chosen_engine_is_the_one_that_runs(case, engine):
     # By default the engine depends on the CPU, and on whether oneDNN has a fast kernel for a shape.
     expected = {"widening": "gemm", "default": ""}.get(engine, engine)
@@ -133,6 +140,11 @@ def test_matrix_products(op, leading, transpose_a, transpose_b, dtype, engine):
     turns = {"transpose_a": transpose_a, "transpose_b": transpose_b}
     net = Model(lambda F, x, y: getattr(F, op)(x, y, **turns))
     check(net, [leading + a, leading + b], dtype, roundings=1)
+
+
+def test_a_batch_of_long_transposed_products(dtype, engine):
+    net = Model(lambda F, x, y: F.batch_dot(x, y, transpose_a=True))
+    check(net, [(3, 2048, 8), (3, 2048, 4)], dtype, roundings=1)
 
 
 @pytest.mark.parametrize("case", ["3x3, winograd", "narrow groups", "depthwise", "first layer"])

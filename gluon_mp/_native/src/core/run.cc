@@ -228,11 +228,8 @@ void Run::backward(const Tensors& output_gradients, const Tensors& inputs, const
     }
     drop(result.tensor);
   }
-  for (size_t i = 0; i < first; ++i) {
-    const Tensor& gradient = input_gradients[i];
-    if (values_[i].wants_gradient && !values_[i].gradient_written)
-      std::memset(gradient.data, 0, gradient.size() * width(gradient.dtype));
-  }
+  for (size_t i = 0; i < first; ++i)
+    if (values_[i].wants_gradient && !values_[i].gradient_written) clear(input_gradients[i]);
 }
 
 }  // namespace gmp

@@ -80,7 +80,7 @@ Tensor Tensor::empty(Shape shape, int dtype) {
 
 Tensor Tensor::zeros(Shape shape, int dtype) {
   Tensor tensor = empty(std::move(shape), dtype);
-  std::memset(tensor.data, 0, tensor.size() * width(dtype));
+  clear(tensor);
   return tensor;
 }
 
@@ -125,6 +125,12 @@ void copy(const Tensor& from, const Target& to) {
       std::memmove(to.tensor.data + at * bytes, from.data + at * bytes, n * bytes);
     else
       to.write(at, n, from.peek(at, n, buffer));
+  });
+}
+
+void clear(const Tensor& tensor) {
+  parallel_parts(tensor.size() * width(tensor.dtype), 1, [&](i64 begin, i64 end, i64) {
+    std::memset(tensor.data + begin, 0, end - begin);
   });
 }
 

@@ -40,6 +40,8 @@ struct Tensor {
   explicit operator bool() const { return data != nullptr; }
   i64 size() const { return product(shape); }
   Tensor view(Shape new_shape) const;
+  // The memory from an element on, for code that takes its own strides or gives it a new shape.
+  Tensor from(i64 offset) const { return {shape, dtype, data + offset * width(dtype), owner}; }
   template <class T = float>
   T* as() const {
     return reinterpret_cast<T*>(data);
@@ -68,6 +70,7 @@ struct Target {
 // Values that kernels widen at a time: a few such buffers stay in the L1 cache.
 constexpr i64 kChunk = 1024;
 
+void clear(const Tensor& tensor);
 void copy(const Tensor& from, const Target& to);
 // The tensor itself if it has that dtype, and otherwise a copy in it.
 Tensor converted(const Tensor& tensor, int dtype);

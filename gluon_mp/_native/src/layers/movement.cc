@@ -7,11 +7,6 @@
 namespace gmp {
 namespace {
 
-Tensor from_offset(Tensor tensor, i64 offset) {
-  tensor.data += offset * width(tensor.dtype);
-  return tensor;
-}
-
 void copy_run(const Tensor& from, i64 source, const Target& to, i64 destination, i64 n) {
   const i64 bytes = width(from.dtype);
   if (from.dtype == to.tensor.dtype && !to.add)
@@ -78,9 +73,9 @@ void permute(const Tensor& from, const Shape& order, const Target& to) {
   const Axis batch =
       axes.empty() ? Axis{1, 0, 0} : take(std::max_element(axes.begin(), axes.end(), smaller));
   for (i64 i = 0; i < count(); ++i)
-    transpose(from_offset(from, place(i).from), {batch.from, inner.from},
-              {from_offset(to.tensor, place(i).to), to.add}, {batch.to, dense.to}, batch.size,
-              inner.size, dense.size);
+    transpose(from.from(place(i).from), {batch.from, inner.from},
+              {to.tensor.from(place(i).to), to.add}, {batch.to, dense.to}, batch.size, inner.size,
+              dense.size);
 }
 
 class Transpose : public Layer {
@@ -164,7 +159,7 @@ class Slice : public Layer {
                 Gradients& gradients) override {
     const Target dx = gradients.target(0);
     if (!dx) return;
-    if (!dx.add) std::memset(dx.tensor.data, 0, dx.tensor.size() * width(dx.tensor.dtype));
+    if (!dx.add) clear(dx.tensor);
     copy_range(gradient, 0, dx, begin_, axis_, gradient.shape[axis_]);
   }
 
@@ -200,7 +195,7 @@ class Embedding : public Layer {
                 Gradients& gradients) override {
     const Target dw = gradients.target(1);
     if (!dw) return;
-    if (!dw.add) std::memset(dw.tensor.data, 0, dw.tensor.size() * width(dw.tensor.dtype));
+    if (!dw.add) clear(dw.tensor);
     // The uses of a row are summed in fp32, and rounded once.
     std::map<i64, Shape> uses;
     for (size_t i = 0; i < rows_.size(); ++i) uses[rows_[i]].push_back(i);

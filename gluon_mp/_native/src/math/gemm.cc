@@ -1,152 +1,233 @@
 #include "math/gemm.h"
 
+#include <atomic>
+#include <optional>
+
 #include "core/parallel.h"
+#include "math/tiles.h"
 
 namespace gmp {
 namespace {
 
-// A tile's sums fill twelve of AVX2's sixteen registers.
-constexpr i64 kTileRows = 6, kTileColumns = 2 * kLanes;
 // A block of a stays in the L2 cache while strips of b pass through L1.
 constexpr i64 kRows = 240, kColumns = 512, kDepth = 256, kStrip = 64;
 
-template <int Rows, int Vectors>
-void tile(i64 k, StridedMatrix a, const float* b, i64 b_stride, float* c, i64 c_stride, bool add) {
-  Vec sums[Rows][Vectors] = {};
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) __builtin_prefetch(c + r * c_stride);
-  const float* column = a.values;
-#pragma GCC unroll 2
-  for (; k > 0; --k, column += a.column_stride, b += b_stride) {
-#pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r) {
-      const Vec factor = splat(column[r * a.row_stride]);
-#pragma GCC unroll 2
-      for (int v = 0; v < Vectors; ++v) sums[r][v] += factor * load(b + v * kLanes);
-    }
-  }
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 2
-    for (int v = 0; v < Vectors; ++v) {
-      float* to = c + r * c_stride + v * kLanes;
-      store(to, add ? sums[r][v] + load(to) : sums[r][v]);
-    }
-  }
-}
-
-template <int Vectors>
-constexpr decltype(&tile<1, 1>) kTiles[] = {tile<1, Vectors>, tile<2, Vectors>, tile<3, Vectors>,
-                                            tile<4, Vectors>, tile<5, Vectors>, tile<6, Vectors>};
-
-// How a product is cut into tasks.
-struct Split {
-  i64 rows, columns, depth;
-  i64 down, across, layers;
-
-  Split(i64 batch, i64 m, i64 n, i64 k)
-      : down(ceil_div(m, kRows)), across(ceil_div(n, kColumns)), layers(1) {
-    const i64 threads = batch * m * n * k < (1 << 19) ? 1 : thread_count();
-    for (i64 tasks; (tasks = batch * down * across * layers) % threads && tasks < 6 * threads;) {
-      // Cutting the sum costs a pass over the partial results, so it has to be much longer.
-      const i64 height = m / down, length = n / across, terms = k / layers / 8;
-      const i64 longest = std::max({height, length, terms});
-      if (longest < 2 * kTileColumns) break;
-      ++(longest == terms ? layers : longest == length ? across : down);
-    }
-    rows = round_up(ceil_div(m, down), kTileRows);
-    columns = round_up(ceil_div(n, across), kTileColumns);
-    depth = ceil_div(k, layers);
-    down = ceil_div(m, rows);
-    across = ceil_div(n, columns);
-  }
+// A block of the result, and the terms of its sums that one step adds.
+struct Step {
+  i64 task;
+  Block c;
+  i64 term, terms;
+  bool is_first, is_last;  // of its task
 };
 
-// Sums terms [begin, end) into c.
-void sum_block(const Block& c, i64 begin, i64 end, const Operand& a, const Operand& b,
-               float* a_block, float* strip, float* turned) {
-  if (begin >= end) return void(std::fill_n(c.values, c.rows * c.stride, 0.f));
-  const i64 step = round_up(ceil_div(end - begin, ceil_div(end - begin, kDepth)), kLanes);
-  const i64 strip_stride = spread(kStrip);
-  for (i64 at = begin; at < end; at += step) {
-    const i64 k = std::min(step, end - at);
-    StridedMatrix left{a_block, spread(k), 1};
-    if (a.rows_are_summed) {
-      left = {a_block, 1, spread(c.rows)};
-      a.read({c.batch, at, k, c.row, c.rows, a_block, left.column_stride});
-    } else {
-      a.read({c.batch, c.row, c.rows, at, k, a_block, left.row_stride});
+// How a product is cut into tasks, and a task into steps.
+class Split {
+ public:
+  explicit Split(ProductShape shape) : s_(shape) {
+    const auto [batch, m, n, k] = shape;
+    down_ = ceil_div(m, kRows), across_ = ceil_div(n, kColumns);
+    const i64 threads = batch * m * n * k < (1 << 19) ? 1 : thread_count();
+    while (tasks() % threads && tasks() < 6 * threads) {
+      // Cutting the sum costs a pass over the partial results, so it has to be much longer.
+      const i64 height = m / down_, length = n / across_, terms = k / layers / 8;
+      const i64 longest = std::max({height, length, terms});
+      if (longest < 2 * kTileColumns) break;
+      ++(longest == terms ? layers : longest == length ? across_ : down_);
     }
-    for (i64 j = 0; j < c.columns; j += kStrip) {
-      const i64 n = std::min(kStrip, c.columns - j);
-      if (b.rows_are_summed) {
-        b.read({c.batch, at, k, c.column + j, n, strip, strip_stride});
-      } else {
-        for (i64 i = 0; i < n; i += kTileColumns) {
-          const i64 count = std::min(kTileColumns, n - i);
-          b.read({c.batch, c.column + j + i, count, at, k, turned, spread(k)});
-          transpose_block(turned, spread(k), strip + i, strip_stride, count, k);
-        }
-      }
-      multiply(c.rows, n, k, left, strip, strip_stride, c.values + j, c.stride, at > begin);
+    rows = ceil_div(m, down_);
+    if (down_ > 2) rows = round_up(rows, kTileRows);
+    columns = round_up(ceil_div(n, across_), kTileColumns);
+    down_ = ceil_div(m, rows), across_ = ceil_div(n, columns);
+    const i64 terms = std::max<i64>(ceil_div(k, layers), 1);
+    depth = round_up(ceil_div(terms, ceil_div(terms, kDepth)), kLanes);
+  }
+
+  i64 blocks() const { return s_.batch * down_ * across_; }
+  i64 tasks() const { return blocks() * layers; }
+  Block block(i64 index) const {
+    const i64 row = index / across_ % down_ * rows, column = index % across_ * columns;
+    return {index / (across_ * down_), row, std::min(rows, s_.m - row), column,
+            std::min(columns, s_.n - column)};
+  }
+  // The step of a task that follows `done` terms.
+  Step step(i64 task, i64 done = 0) const {
+    const i64 term = first_term(task % layers) + done, left = first_term(task % layers + 1) - term;
+    return {task, block(task / layers), term, std::min(left, depth), !done, left <= depth};
+  }
+  Step after(const Step& s) const {
+    return step(s.task, s.term + s.terms - first_term(s.task % layers));
+  }
+
+  i64 rows, columns, depth, layers = 1;
+
+ private:
+  i64 first_term(i64 layer) const { return s_.k * layer / layers; }
+
+  ProductShape s_;
+  i64 down_, across_;
+};
+
+// A block of an operand, located ahead of its use so that its memory can be asked for in time.
+class Located {
+ public:
+  explicit Located(const Operand& operand) : operand_(operand) {}
+
+  void locate(const Block& b) {
+    pieces_.clear();
+    if (b.rows == 0 || b.columns == 0) return;
+    operand_.locate(operand_.transposed ? Block{b.batch, b.column, b.columns, b.row, b.rows} : b,
+                    pieces_);
+  }
+  void list(Lines& lines, const Tensor& tensor) const {
+    const i64 bytes = width(tensor.dtype);
+    for (const Piece& p : pieces_)
+      if (p.offset != Piece::kZeros)
+        lines.add(tensor.data + p.offset * bytes, p.columns * bytes, p.rows, p.stride * bytes);
+  }
+  void list(Lines& lines) const { list(lines, operand_.tensor); }
+
+  // These two take the block as it is stored.
+  void read(float* values, i64 stride) const {
+    for (const Piece& p : pieces_) {
+      float* to = values + p.row * stride + p.column;
+      if (p.offset != Piece::kZeros)
+        operand_.tensor.read_rows(p.offset, p.stride, p.rows, p.columns, to, stride);
+      else
+        for (i64 row = 0; row < p.rows; ++row) std::fill_n(to + row * stride, p.columns, 0.f);
     }
   }
-}
+  void write(const float* sums, i64 stride, const Epilogue& epilogue) const {
+    const Tensor& out = operand_.tensor;
+    for (const Piece& p : pieces_)
+      epilogue.write_rows(sums + p.row * stride + p.column, stride, p.rows, p.columns, out,
+                          p.offset, p.stride, epilogue.bias ? p.offset % out.shape.back() : 0);
+  }
+
+ private:
+  const Operand& operand_;
+  Pieces pieces_;
+};
+
+class Product {
+ public:
+  Product(ProductShape shape, const Operand& a, const Operand& b, const Operand& c,
+          const Epilogue& epilogue)
+      : a_(a),
+        b_(b),
+        c_(c),
+        epilogue_(epilogue),
+        split_(shape),
+        workers_(std::min(split_.tasks(), thread_count())),
+        next_task_(workers_),
+        partial_(split_.layers > 1),
+        // Sums that one step finishes pass through the same strip, which stays in cache.
+        passes_(!partial_ && shape.k <= split_.depth),
+        stride_(spread(passes_ ? std::min(kStrip, split_.columns) : split_.columns)),
+        a_blocks_(spread(split_.rows) * spread(split_.depth), workers_),
+        strips_(split_.depth * spread(kStrip), workers_),
+        turned_(b.transposed ? kStrip * spread(split_.depth) : 0, workers_),
+        sums_(split_.rows * stride_, partial_ ? split_.tasks() : workers_) {}
+
+  void run() {
+    parallel_tasks(workers_, [&](i64 worker, i64) { work(worker); });
+    if (partial_) parallel_tasks(split_.blocks(), [&](i64 block, i64) { join_layers(block); });
+  }
+
+ private:
+  static Block left_of(const Step& s) { return {s.c.batch, s.c.row, s.c.rows, s.term, s.terms}; }
+  static Block strip_of(const Step& s, i64 at, i64 row, i64 rows) {
+    return {s.c.batch, row, rows, s.c.column + at, std::min(kStrip, s.c.columns - at)};
+  }
+  static Block right_of(const Step& s, i64 at) { return strip_of(s, at, s.term, s.terms); }
+
+  std::optional<Step> after(const Step& step) {
+    if (!step.is_last) return split_.after(step);
+    const i64 task = next_task_++;
+    return task < split_.tasks() ? std::optional(split_.step(task)) : std::nullopt;
+  }
+
+  void work(i64 worker) {
+    Located a(a_), b(b_), c(c_);
+    Lines next_block, ahead;
+    std::optional<Step> next = split_.step(worker);
+    a.locate(left_of(*next)), b.locate(right_of(*next, 0));
+    while (next) {
+      const Step step = *next;
+      const StridedMatrix left = read_left(a, step, worker);
+      next_block.clear();
+      if ((next = after(step))) a.locate(left_of(*next)), a.list(next_block);
+      const bool writes = step.is_last && !partial_;
+      const i64 strips = ceil_div(step.c.columns, kStrip);
+      for (i64 strip = 0, at = 0; strip < strips; ++strip, at += kStrip) {
+        const Block out = strip_of(step, at, step.c.row, step.c.rows);
+        read_right(b, step.terms, out.columns, worker);
+        ahead.clear();
+        if (strip + 1 < strips || next) {
+          b.locate(strip + 1 < strips ? right_of(step, at + kStrip) : right_of(*next, 0));
+          b.list(ahead);
+        }
+        ahead.add(next_block.part(strip, strips));
+        if (writes) {
+          c.locate(out), c.list(ahead);
+          const Tensor& addend = epilogue_.addend;
+          if (addend && addend.data != c_.tensor.data) c.list(ahead, addend);
+        }
+        float* sums = sums_[partial_ ? step.task : worker] + (passes_ ? 0 : at);
+        multiply(out.rows, out.columns, step.terms, left, strips_[worker], spread(kStrip), sums,
+                 stride_, !step.is_first, ahead.part());
+        if (writes) c.write(sums, stride_, epilogue_);
+      }
+    }
+  }
+
+  StridedMatrix read_left(const Located& a, const Step& step, i64 worker) const {
+    float* values = a_blocks_[worker];
+    const i64 stride = spread(a_.transposed ? step.c.rows : step.terms);
+    a.read(values, stride);
+    return a_.transposed ? StridedMatrix{values, 1, stride} : StridedMatrix{values, stride, 1};
+  }
+  void read_right(const Located& b, i64 terms, i64 columns, i64 worker) const {
+    if (!b_.transposed) return b.read(strips_[worker], spread(kStrip));
+    b.read(turned_[worker], spread(terms));
+    transpose_block(turned_[worker], spread(terms), strips_[worker], spread(kStrip), columns,
+                    terms);
+  }
+
+  void join_layers(i64 index) const {
+    const Block block = split_.block(index);
+    float* sums = sums_[index * split_.layers];
+    for (i64 layer = 1; layer < split_.layers; ++layer) {
+      const float* part = sums_[index * split_.layers + layer];
+      for (i64 i = 0; i < block.rows * stride_; i += kLanes)
+        store(sums + i, load(sums + i) + load(part + i));
+    }
+    Located c(c_);
+    c.locate(block);
+    c.write(sums, stride_, epilogue_);
+  }
+
+  const Operand &a_, &b_, &c_;
+  const Epilogue& epilogue_;
+  const Split split_;
+  const i64 workers_;
+  std::atomic<i64> next_task_;
+  const bool partial_, passes_;
+  const i64 stride_;
+  const Scratch a_blocks_, strips_, turned_, sums_;
+};
 
 }  // namespace
 
-void multiply(i64 m, i64 n, i64 k, StridedMatrix a, const float* b, i64 b_stride, float* c,
-              i64 c_stride, bool add) {
-  for (i64 j = 0; j < n; j += kTileColumns) {
-    const auto* tiles = n - j > kLanes ? kTiles<2> : kTiles<1>;
-    for (i64 i = 0, rows; i < m; i += rows) {
-      // A tile of under four rows waits on its own sums, so the last two share their rows evenly.
-      const i64 left = m - i;
-      rows = left <= kTileRows ? left : left < 2 * kTileRows ? (left + 1) / 2 : kTileRows;
-      tiles[rows - 1](k, {a.values + i * a.row_stride, a.row_stride, a.column_stride}, b + j,
-                      b_stride, c + i * c_stride + j, c_stride, add);
-    }
-  }
+Operand strided(const Tensor& tensor, Strides strides) {
+  return {tensor, [strides](const Block& b, Pieces& pieces) {
+            const i64 offset = b.batch * strides.batch + b.row * strides.row + b.column;
+            pieces.push_back({0, b.rows, 0, b.columns, offset, strides.row});
+          }};
 }
 
-void gemm(i64 batch, i64 m, i64 n, i64 k, const Operand& a, const Operand& b,
-          const BlockFunction& write) {
-  if (batch * m * n == 0) return;
-  const Split split(batch, m, n, k);
-  const i64 blocks = batch * split.down * split.across, stride = spread(split.columns);
-  const i64 depth = round_up(std::min(split.depth, kDepth), kLanes);
-  const Scratch a_blocks(spread(split.rows) * spread(depth)), strips(depth * spread(kStrip));
-  const Scratch turned(kTileColumns * spread(depth));
-  const bool partial = split.layers > 1;
-  const Scratch sums(split.rows * stride, partial ? blocks * split.layers : thread_count());
-  const auto block = [&](i64 index, float* values) {
-    const i64 row = index / split.across % split.down * split.rows;
-    const i64 column = index % split.across * split.columns;
-    return Block{index / (split.across * split.down),
-                 row,
-                 std::min(split.rows, m - row),
-                 column,
-                 std::min(split.columns, n - column),
-                 values,
-                 stride};
-  };
-  parallel_tasks(blocks * split.layers, [&](i64 task, i64 thread) {
-    const Block c = block(task / split.layers, sums[partial ? task : thread]);
-    const i64 begin = task % split.layers * split.depth;
-    sum_block(c, begin, std::min(k, begin + split.depth), a, b, a_blocks[thread], strips[thread],
-              turned[thread]);
-    if (!partial) write(c);
-  });
-  if (!partial) return;
-  parallel_tasks(blocks, [&](i64 index, i64) {
-    const Block c = block(index, sums[index * split.layers]);
-    for (i64 layer = 1; layer < split.layers; ++layer) {
-      const float* part = sums[index * split.layers + layer];
-      for (i64 i = 0; i < c.rows * stride; i += kLanes)
-        store(c.values + i, load(c.values + i) + load(part + i));
-    }
-    write(c);
-  });
+void gemm(ProductShape shape, const Operand& a, const Operand& b, const Operand& c,
+          const Epilogue& epilogue) {
+  if (shape.batch * shape.m * shape.n > 0) Product(shape, a, b, c, epilogue).run();
 }
 
 }  // namespace gmp

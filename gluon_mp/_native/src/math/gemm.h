@@ -3,36 +3,36 @@
 // widening whole tensors for oneDNN's fp32 kernels.
 #pragma once
 
-#include "core/tensor.h"
+#include "math/products.h"
 
 namespace gmp {
 
-// Part of one matrix of a batch, and the fp32 buffer that it is read into or written from.
+// Part of one matrix of a batch.
 struct Block {
   i64 batch, row, rows, column, columns;
-  float* values;
-  i64 stride;
 };
-using BlockFunction = std::function<void(const Block&)>;
 
+// Part of a block, counted from the block's corner, whose rows are evenly spaced in a tensor.
+struct Piece {
+  static constexpr i64 kZeros = -1;  // the offset of padding
+  i64 row, rows, column, columns;
+  i64 offset, stride;
+};
+using Pieces = std::vector<Piece>;
+
+// A batch of matrices whose values lie anywhere in a tensor. A product reads it transposed or not.
 struct Operand {
-  bool rows_are_summed;  // the product sums over its rows, not its columns
-  BlockFunction read;
+  const Tensor& tensor;
+  std::function<void(const Block&, Pieces&)> locate;  // appends the block's pieces
+  bool transposed = false;
+
+  Operand t() const { return {tensor, locate, !transposed}; }
 };
+// Matrices that start `strides.batch` apart, and whose rows are evenly spaced.
+Operand strided(const Tensor& tensor, Strides strides);
 
-// For each of `batch` products, passes the m x n sums of k terms to `write`, block by block.
-void gemm(i64 batch, i64 m, i64 n, i64 k, const Operand& a, const Operand& b,
-          const BlockFunction& write);
-
-struct StridedMatrix {
-  const float* values;
-  i64 row_stride, column_stride;
-};
-// c (+)= a b on this thread. The rows of b and c are padded to whole vectors.
-void multiply(i64 m, i64 n, i64 k, StridedMatrix a, const float* b, i64 b_stride, float* c,
-              i64 c_stride, bool add);
-
-// A row stride of an odd number of cache lines, so that a column spreads over all cache sets.
-inline i64 spread(i64 floats) { return (ceil_div(floats, 16) | 1) * 16; }
+// c = epilogue(a b). The result cannot be transposed.
+void gemm(ProductShape shape, const Operand& a, const Operand& b, const Operand& c,
+          const Epilogue& epilogue);
 
 }  // namespace gmp

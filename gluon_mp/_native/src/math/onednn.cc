@@ -43,8 +43,11 @@ class Kernel {
   }
   Desc layout(int argument) const { return desc_.query_md(dnnl::query::exec_arg_md, argument); }
 
-  void run(std::initializer_list<std::pair<int, const void*>> arguments) const {
-    const auto scratch = allocate(layout(DNNL_ARG_SCRATCHPAD).get_size());
+  size_t scratch_bytes() const { return layout(DNNL_ARG_SCRATCHPAD).get_size(); }
+
+  void run(std::initializer_list<std::pair<int, const void*>> arguments,
+           std::shared_ptr<char> scratch = {}) const {
+    if (!scratch) scratch = allocate(scratch_bytes());
     std::unordered_map<int, dnnl::memory> bound;
     const auto bind = [&](int argument, const void* data) {
       if (data) bound[argument] = dnnl::memory(layout(argument), engine(), const_cast<void*>(data));
@@ -160,9 +163,12 @@ class OnednnConvolver : public Convolver {
     const Kernel kernel = weight_kernel();
     const Desc blocked = kernel.layout(DNNL_ARG_DIFF_WEIGHTS);
     const auto sums = allocate(blocked.get_size());
+    // These kernels multiply unwritten scratch memory, and a little past its end, by zero.
+    const Tensor scratch = Tensor::zeros({ceil_div(kernel.scratch_bytes(), 4) + kChunk});
     kernel.run({{DNNL_ARG_SRC, widened(x).data},
                 {DNNL_ARG_DIFF_DST, widened(dy).data},
-                {DNNL_ARG_DIFF_WEIGHTS, sums.get()}});
+                {DNNL_ARG_DIFF_WEIGHTS, sums.get()}},
+               scratch.owner);
     produce(dw.tensor, kF32, Epilogue::into(dw),
             [&](void* out) { reorder(blocked, sums.get(), plain(kF32), out); });
   }
@@ -260,6 +266,20 @@ class OnednnConvolver : public Convolver {
   bool forward_only_;
 };
 
+// oneDNN 3.2 accepts the convolutions that this refuses, and then gives wrong sums or writes
+// outside its buffers. Each is a case in tests/native/test_products.py.
+bool is_sound(const ConvShape& s, bool forward_only) {
+  for (int axis = 0; axis < 3; ++axis)
+    if (s.in[axis] < s.kernel[axis] || s.pad[axis] > (s.kernel[axis] - 1) * s.dilation[axis])
+      return false;
+  // Channels are read in pairs, and a long sum pairs the last of an odd number with stray memory.
+  const auto is_unpaired = [&](i64 channels) { return channels % 2 && channels > 16; };
+  if (s.taps() > 1 && (is_unpaired(s.group_in()) || is_unpaired(s.group_out()))) return false;
+  // These weight gradients mishandle input channels that do not fill their last vector.
+  const bool needs_whole_vectors = s.taps() > 1 ? volume(s.dilation) > 1 : volume(s.stride) > 1;
+  return forward_only || !needs_whole_vectors || s.group_in() % 16 == 0;
+}
+
 bool has_isa(dnnl::cpu_isa isa) {
   return (unsigned(dnnl::get_effective_cpu_isa()) & unsigned(isa)) == unsigned(isa);
 }
@@ -271,12 +291,28 @@ bool onednn_has_bf16() { return has_isa(dnnl::cpu_isa::avx512_core_bf16); }
 
 std::unique_ptr<Convolver> onednn_convolver(const ConvShape& shape, int dtype, int arithmetic,
                                             bool forward_only, bool any_kernel) {
+  if (!is_sound(shape, forward_only)) return nullptr;
   auto convolver = std::make_unique<OnednnConvolver>(shape, dtype, arithmetic, forward_only);
   return convolver->usable(any_kernel) ? std::move(convolver) : nullptr;
 }
 
 bool onednn_matmul(ProductShape shape, const Matrices& a, const Matrices& b, const Tensor& c,
                    const Epilogue& epilogue, int arithmetic, bool any_kernel) {
+  // oneDNN 3.2 splits such long sums among its threads, and then mixes up a batch's matrices.
+  if (shape.batch > 1 && a.transposed && shape.k >= 2048) {
+    const auto [batch, m, n, k] = shape;
+    for (i64 i = 0; i < batch; ++i) {
+      const auto part = [&](const Tensor& whole, i64 rows, i64 columns) {
+        return whole ? whole.from(i * rows * columns).view({rows, columns}) : whole;
+      };
+      if (!onednn_matmul({1, m, n, k}, {part(a.tensor, m, k), true},
+                         {part(b.tensor, k, n), b.transposed}, part(c, m, n),
+                         {epilogue.bias, part(epilogue.addend, m, n), epilogue.bounds}, arithmetic,
+                         any_kernel))
+        return false;
+    }
+    return true;
+  }
   const int result = c.dtype == arithmetic ? arithmetic : kF32;
   const bool adds = epilogue.addend.data == c.data && c.dtype == result;
   const auto layout = [&](i64 rows, i64 columns, bool transposed, int dtype) {

@@ -3,27 +3,9 @@
 
 #include <array>
 
-#include "core/layer.h"
+#include "math/epilogue.h"
 
 namespace gmp {
-
-// What happens to a sum on its way to memory: bounds(sum + bias + addend).
-struct Epilogue {
-  const float* bias = nullptr;
-  Tensor addend;  // laid out as the output, and possibly the output itself
-  Bounds bounds;
-
-  static Epilogue into(const Target& target) {
-    return {nullptr, target.add ? target.tensor : Tensor{}, {}};
-  }
-  // Writes n sums to `out` at an element offset, the first of them for `channel`.
-  void write(const float* sums, i64 n, const Tensor& out, i64 offset, i64 channel) const;
-  // The same for rows that are evenly spaced on both sides.
-  void write_rows(const float* sums, i64 sums_stride, i64 rows, i64 n, const Tensor& out,
-                  i64 offset, i64 stride, i64 channel) const;
-  // The same for a whole tensor of sums, which may be `out` itself.
-  void write_all(const Tensor& sums, const Tensor& out) const;
-};
 
 using Triple = std::array<i64, 3>;
 inline i64 volume(const Triple& t) { return t[0] * t[1] * t[2]; }

@@ -1,5 +1,7 @@
 // Convolution in fp32 arithmetic on 16-bit tensors: a matrix product whose rows are gathered from
 // the image as they are needed.
+#include <utility>
+
 #include "math/gemm.h"
 #include "math/windows.h"
 
@@ -7,68 +9,51 @@ namespace gmp {
 namespace {
 
 // The matrix with a row for each window and a column for each tap and channel of one group.
-BlockFunction gather(const Windows& windows, const Tensor& image, i64 channels) {
-  return [&windows, &image, channels](const Block& b) {
-    const i64 stride = image.shape.back(), end = b.column + b.columns;
+Operand gather(const Windows& windows, const Tensor& image, i64 channels) {
+  const auto locate = [&windows, stride = image.shape.back(), channels](const Block& b,
+                                                                        Pieces& pieces) {
+    const i64 end = b.column + b.columns, step = windows.read_step[2];
     // Whole pixels that are read one after another make one span. It serves 3-channel images.
     const bool joins = stride == channels;
     for (i64 column = b.column, n; column < end; column += n) {
-      const Windows::Tap* tap = &windows.taps[column / channels];
-      const i64 first = column % channels;
-      const i64 run = joins && !first ? std::clamp<i64>((end - column) / channels, 1, tap->run) : 1;
+      Windows::Tap tap = windows.taps[column / channels];
+      const i64 first = column % channels, offset = b.batch * channels + first;
+      const i64 run = joins && !first ? std::clamp<i64>((end - column) / channels, 1, tap.run) : 1;
+      const i64 shift = std::exchange(tap.offset[2], 0), at = column - b.column;
       n = std::min(run * channels - first, end - column);
-      const i64 offset = b.batch * channels + first;
-      float* out = b.values + column - b.column;
-      Windows::Pixel p = windows.pixel(b.row);
-      // Along an image row the sources are evenly spaced, up to the padding at either end.
-      for (i64 row = 0, count; row < b.rows; row += count) {
-        const i64 step = windows.read_step[2], from = windows.source(p, *tap);
-        const i64 room = windows.read_size[2] - (p.at[2] * step + tap->offset[2] + run - 1);
-        count = 1;
-        float* to = out + row * b.stride;
-        if (from >= 0 && room > 0) {
-          count = std::min({b.rows - row, windows.grid[2] - p.at[2], ceil_div(room, step)});
-          image.read_rows(from * stride + offset, step * stride, count, n, to, b.stride);
-        } else {
-          for (i64 i = 0; i < run; ++i) {
-            const i64 source = windows.source(p, tap[i]);
-            if (source < 0)
-              std::fill_n(to + i * channels, n / run, 0.f);
-            else
-              image.read(source * stride + offset, n / run, to + i * channels);
-          }
+      windows.for_rows(b.row, b.rows, [&](Windows::Pixel p, i64 row, i64 length) {
+        i64 x = std::exchange(p.at[2], 0) * step + shift;
+        const i64 line = windows.source(p, tap), size = windows.read_size[2];
+        if (line < 0) return pieces.push_back({row, length, at, n, Piece::kZeros, 0});
+        // Along an image row the sources are evenly spaced, up to the padding at either end.
+        for (i64 count; length > 0; length -= count, row += count, x += count * step) {
+          const i64 begin = std::max<i64>(x, 0), inside = std::min(x + run, size) - begin;
+          count = inside == run ? std::min(length, (size - run - x) / step + 1) : 1;
+          if (inside < run) pieces.push_back({row, 1, at, n, Piece::kZeros, 0});
+          if (inside > 0)
+            pieces.push_back({row, count, at + (begin - x) * channels, n / run * inside,
+                              (line + begin) * stride + offset, step * stride});
         }
-        p.at[2] += count - 1;
-        windows.advance(p);
-      }
+      });
     }
   };
+  return {image, locate};
 }
 
 // The matrix with a row for each pixel and a column for each channel of one group.
-BlockFunction pixels(const Tensor& image, i64 channels) {
-  return [&image, channels](const Block& b) {
-    const i64 stride = image.shape.back();
-    image.read_rows(b.row * stride + b.batch * channels + b.column, stride, b.rows, b.columns,
-                    b.values, b.stride);
-  };
+Operand pixels(const Tensor& image, i64 channels) {
+  return strided(image, {channels, image.shape.back()});
 }
 
-BlockFunction scatter(const Windows& windows, const Tensor& image, i64 channels,
-                      const Epilogue& epilogue) {
-  return [&windows, &image, &epilogue, channels](const Block& b) {
-    const i64 channel = b.batch * channels + b.column;
-    Windows::Pixel p = windows.pixel(b.row);
-    const i64 stride = image.shape.back();
-    for (i64 row = 0, count; row < b.rows; row += count) {
-      count = std::min(b.rows - row, windows.grid[2] - p.at[2]);
-      epilogue.write_rows(b.values + row * b.stride, b.stride, count, b.columns, image,
-                          windows.destination(p) * stride + channel, windows.write_step[2] * stride,
-                          channel);
-      p.at[2] += count - 1;
-      windows.advance(p);
-    }
-  };
+// The same for the pixels that the windows write.
+Operand scatter(const Windows& windows, const Tensor& image, i64 channels) {
+  if (windows.grid == windows.write_size) return pixels(image, channels);
+  return {image, [&windows, stride = image.shape.back(), channels](const Block& b, Pieces& pieces) {
+            windows.for_rows(b.row, b.rows, [&](const Windows::Pixel& p, i64 row, i64 length) {
+              const i64 offset = windows.destination(p) * stride + b.batch * channels + b.column;
+              pieces.push_back({row, length, 0, b.columns, offset, windows.write_step[2] * stride});
+            });
+          }};
 }
 
 // Calls f(tap, first channel, channels, position) over a range of an axis of taps by channels.
@@ -101,18 +86,10 @@ class WideningConvolver : public Convolver {
                const Epilogue& epilogue) const override {
     if (winograd_) return winograd(s_, x, packed, y, epilogue);
     if (s_.is_depthwise()) return depthwise(Windows::forward(s_), x, packed, y, epilogue);
-    for (const Windows& windows : Windows::forward(s_).without_padding()) {
-      const auto weights = [&](const Block& b) {
-        for_taps(b.row, b.rows, s_.group_in(), [&](i64 tap, i64 channel, i64 n, i64 row) {
-          packed.read_rows(place(channel, windows.taps[tap].index, b.batch) + b.column,
-                           s_.taps() * s_.out_channels, n, b.columns, b.values + row * b.stride,
-                           b.stride);
-        });
-      };
-      gemm(s_.groups, windows.count(), s_.group_out(), windows.taps.size() * s_.group_in(),
-           {false, windows_of(windows, x, s_.group_in())}, {true, weights},
-           scatter(windows, y, s_.group_out(), epilogue));
-    }
+    for (const Windows& windows : Windows::forward(s_).without_padding())
+      gemm({s_.groups, windows.count(), s_.group_out(), windows.terms(s_.group_in())},
+           windows_of(windows, x, s_.group_in()), by_tap_and_input(windows, packed),
+           scatter(windows, y, s_.group_out()), epilogue);
   }
 
   void backward_data(const Tensor& dy, const Tensor& packed, const Tensor& dx,
@@ -124,20 +101,19 @@ class WideningConvolver : public Convolver {
         depthwise(phase, dy, packed, dx, epilogue);
       else
         for (const Windows& part : phase.without_padding())
-          backward_part(part, dy, packed, dx, epilogue);
+          gemm({s_.groups, part.count(), s_.group_in(), part.terms(s_.group_out())},
+               windows_of(part, dy, s_.group_out()), by_tap_and_output(part, packed),
+               scatter(part, dx, s_.group_in()), epilogue);
     }
   }
 
   void backward_weight(const Tensor& x, const Tensor& dy, const Target& dw) const override {
     const Windows windows = Windows::forward(s_);
-    const Operand inputs{true, windows_of(windows, x, s_.group_in())};
-    const Operand outputs{true, pixels(dy, s_.group_out())};
+    const Operand outputs = pixels(dy, s_.group_out());
     if (s_.taps() == 1 && !s_.is_depthwise())
-      return gemm(s_.groups, s_.group_out(), depth(), windows.count(), outputs, inputs,
-                  [&](const Block& b) {
-                    dw.tensor.write_rows((b.batch * s_.group_out() + b.row) * depth() + b.column,
-                                         depth(), b.rows, b.columns, b.values, b.stride, dw.add);
-                  });
+      return gemm({s_.groups, s_.group_out(), depth(), windows.count()}, outputs.t(),
+                  windows_of(windows, x, depth()),
+                  strided(dw.tensor, {s_.group_out() * depth(), depth()}), Epilogue::into(dw));
     const Target sums{Tensor::empty({depth(), s_.out_channels})};
     if (winograd_)
       winograd_weight_gradient(s_, x, dy, sums.tensor);
@@ -151,31 +127,32 @@ class WideningConvolver : public Convolver {
   }
 
  private:
-  void backward_part(const Windows& windows, const Tensor& dy, const Tensor& packed,
-                     const Tensor& dx, const Epilogue& epilogue) const {
-    const auto weights = [&](const Block& b) {
+  // The weight, with a row for each of the windows' taps and each input channel.
+  Operand by_tap_and_input(const Windows& windows, const Tensor& weight) const {
+    return {weight, [this, &windows](const Block& b, Pieces& pieces) {
+              for_taps(b.row, b.rows, s_.group_in(), [&](i64 tap, i64 channel, i64 n, i64 row) {
+                const i64 offset = place(channel, windows.taps[tap].index, b.batch) + b.column;
+                pieces.push_back({row, n, 0, b.columns, offset, s_.taps() * s_.out_channels});
+              });
+            }};
+  }
+  // The same with a row for each tap and output channel.
+  Operand by_tap_and_output(const Windows& windows, const Tensor& weight) const {
+    const auto locate = [this, &windows](const Block& b, Pieces& pieces) {
       for_taps(b.column, b.columns, s_.group_out(), [&](i64 tap, i64 channel, i64 n, i64 column) {
-        packed.read_rows(place(b.row, windows.taps[tap].index, b.batch) + channel,
-                         s_.taps() * s_.out_channels, b.rows, n, b.values + column, b.stride);
+        const i64 offset = place(b.row, windows.taps[tap].index, b.batch) + channel;
+        pieces.push_back({0, b.rows, column, n, offset, s_.taps() * s_.out_channels});
       });
     };
-    gemm(s_.groups, windows.count(), s_.group_in(), windows.taps.size() * s_.group_out(),
-         {false, windows_of(windows, dy, s_.group_out())}, {false, weights},
-         scatter(windows, dx, s_.group_in(), epilogue));
+    return {weight, locate, true};
   }
 
   // The weight gradient of the windows' taps.
   void sum_taps(const Windows& windows, const Tensor& x, const Operand& outputs,
                 const Target& sums) const {
-    const auto write = [&](const Block& b) {
-      for_taps(b.row, b.rows, s_.group_in(), [&](i64 tap, i64 channel, i64 n, i64 row) {
-        sums.tensor.write_rows(place(channel, windows.taps[tap].index, b.batch) + b.column,
-                               s_.taps() * s_.out_channels, n, b.columns, b.values + row * b.stride,
-                               b.stride, false);
-      });
-    };
-    gemm(s_.groups, windows.taps.size() * s_.group_in(), s_.group_out(), windows.count(),
-         {true, gather(windows, x, s_.group_in())}, outputs, write);
+    gemm({s_.groups, windows.terms(s_.group_in()), s_.group_out(), windows.count()},
+         gather(windows, x, s_.group_in()).t(), outputs, by_tap_and_input(windows, sums.tensor),
+         {});
   }
   // The same for one tap, over only the pixels at which it reads the image.
   void sum_one_tap(Windows windows, const Windows::Tap& tap, const Tensor& x, const Tensor& dy,
@@ -184,14 +161,14 @@ class WideningConvolver : public Convolver {
     windows.taps = {tap};
     const Windows inputs = windows.part(begin, end);
     const Windows outputs{s_.batch, inputs.grid, s_.out, {1, 1, 1}, {}, {}, {}, {{begin, 0, 1}}};
-    sum_taps(inputs, x, {true, gather(outputs, dy, s_.group_out())}, sums);
+    sum_taps(inputs, x, gather(outputs, dy, s_.group_out()), sums);
   }
 
   i64 depth() const { return s_.group_in() * s_.taps(); }
   i64 place(i64 channel, i64 tap, i64 group) const {
     return (channel * s_.taps() + tap) * s_.out_channels + group * s_.group_out();
   }
-  BlockFunction windows_of(const Windows& windows, const Tensor& image, i64 channels) const {
+  Operand windows_of(const Windows& windows, const Tensor& image, i64 channels) const {
     return s_.is_pointwise() ? pixels(image, channels) : gather(windows, image, channels);
   }
 

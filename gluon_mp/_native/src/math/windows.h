@@ -38,16 +38,20 @@ struct Windows {
   std::vector<Windows> without_padding() const;
 
   i64 count() const { return batch * volume(grid); }
+  i64 terms(i64 channels) const { return taps.size() * channels; }
   Pixel pixel(i64 index) const {
     return {index / volume(grid),
             {index / (grid[1] * grid[2]) % grid[0], index / grid[2] % grid[1], index % grid[2]}};
   }
-  void advance(Pixel& p) const {
-    for (int axis = 2; axis >= 0; --axis) {
-      if (++p.at[axis] < grid[axis]) return;
-      p.at[axis] = 0;
+  // Cuts `count` pixels, from `first` on, at the ends of the grid's rows, and calls f(the first
+  // pixel, its place among the `count`, the length) for each part.
+  template <class F>
+  void for_rows(i64 first, i64 count, F&& f) const {
+    for (i64 done = 0, length; done < count; done += length) {
+      const Pixel p = pixel(first + done);
+      length = std::min(count - done, grid[2] - p.at[2]);
+      f(p, done, length);
     }
-    ++p.image;
   }
   // The index of the pixel that a tap reads, or -1 in the padding.
   GMP_INLINE i64 source(const Pixel& p, const Tap& tap) const {

@@ -4,7 +4,7 @@
 // With d a 6x6 input tile and g a kernel, y = A'[(G g G') * (B' d B)]A. The weight gradient is the
 // transpose of that: dg = G'[(A dy A') * (B' d B)]G.
 #include "core/parallel.h"
-#include "math/gemm.h"
+#include "math/tiles.h"
 #include "math/windows.h"
 
 namespace gmp {
