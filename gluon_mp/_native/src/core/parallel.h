@@ -5,6 +5,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <atomic>
 
 #include "core/tensor.h"
 
@@ -22,6 +23,46 @@ class FlushDenormals {
 
 inline i64 thread_count() { return omp_get_max_threads(); }
 
+// Hands out tasks. Each thread starts on a stretch of its own, so that from layer to layer it meets
+// the data that its cache holds, and then helps the others.
+class Tasks {
+ public:
+  Tasks(i64 count, i64 threads) : stretches_(threads) {
+    for (i64 i = 0; i < threads; ++i) {
+      stretches_[i].next = ceil_div(count * i, threads);
+      stretches_[i].end = ceil_div(count * (i + 1), threads);
+    }
+  }
+  // The thread's next task, or -1.
+  i64 take(i64 thread, bool helps = true) {
+    for (size_t i = 0; i < (helps ? stretches_.size() : 1); ++i) {
+      Stretch& stretch = stretches_[(thread + i) % stretches_.size()];
+      if (stretch.next < stretch.end)
+        if (const i64 task = stretch.next++; task < stretch.end) return task;
+    }
+    return -1;
+  }
+
+ private:
+  struct alignas(64) Stretch {
+    std::atomic<i64> next;
+    i64 end;
+  };
+  std::vector<Stretch> stretches_;
+};
+
+// Calls f(tasks, thread) on each thread, for it to take from `count` tasks.
+template <class F>
+void share_tasks(i64 count, F&& f) {
+  const i64 threads = count > 1 ? thread_count() : 1;
+  Tasks tasks(count, threads);
+#pragma omp parallel if (threads > 1)
+  {
+    FlushDenormals flush;
+    f(tasks, i64{omp_get_thread_num()});
+  }
+}
+
 // Calls f(task, thread) for each task in [0, n).
 template <class F>
 void parallel_tasks(i64 n, F&& f) {
@@ -29,12 +70,9 @@ void parallel_tasks(i64 n, F&& f) {
     FlushDenormals flush;
     return f(i64{0}, i64{0});
   }
-#pragma omp parallel
-  {
-    FlushDenormals flush;
-#pragma omp for schedule(dynamic) nowait
-    for (i64 task = 0; task < n; ++task) f(task, i64{omp_get_thread_num()});
-  }
+  share_tasks(n, [&](Tasks& tasks, i64 thread) {
+    for (i64 task; (task = tasks.take(thread)) >= 0;) f(task, thread);
+  });
 }
 
 // Into how many parts n items of `cost` elements each are worth splitting.

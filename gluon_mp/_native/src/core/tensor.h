@@ -13,7 +13,7 @@ namespace gmp {
 using i64 = int64_t;
 using Shape = std::vector<i64>;
 
-inline i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 inline i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
 inline i64 width(int dtype) { return dtype == kF32 ? 4 : 2; }
 i64 product(const Shape& shape, size_t begin = 0, size_t end = SIZE_MAX);

@@ -1,6 +1,5 @@
 #include "math/gemm.h"
 
-#include <atomic>
 #include <optional>
 
 #include "core/parallel.h"
@@ -10,7 +9,7 @@ namespace gmp {
 namespace {
 
 // A block of a stays in the L2 cache while strips of b pass through L1.
-constexpr i64 kRows = 240, kColumns = 512, kDepth = 256, kStrip = 64;
+constexpr i64 kRows = 240, kColumns = 512, kDepth = 160, kStrip = 64;
 
 // A block of the result, and the terms of its sums that one step adds.
 struct Step {
@@ -117,19 +116,19 @@ class Product {
         c_(c),
         epilogue_(epilogue),
         split_(shape),
-        workers_(std::min(split_.tasks(), thread_count())),
-        next_task_(workers_),
         partial_(split_.layers > 1),
         // Sums that one step finishes pass through the same strip, which stays in cache.
         passes_(!partial_ && shape.k <= split_.depth),
         stride_(spread(passes_ ? std::min(kStrip, split_.columns) : split_.columns)),
-        a_blocks_(spread(split_.rows) * spread(split_.depth), workers_),
-        strips_(split_.depth * spread(kStrip), workers_),
-        turned_(b.transposed ? kStrip * spread(split_.depth) : 0, workers_),
-        sums_(split_.rows * stride_, partial_ ? split_.tasks() : workers_) {}
+        a_blocks_(spread(split_.rows) * spread(split_.depth)),
+        strips_(split_.depth * spread(kStrip)),
+        turned_(b.transposed ? kStrip * spread(split_.depth) : 0),
+        sums_(split_.rows * stride_, partial_ ? split_.tasks() : thread_count()) {}
 
   void run() {
-    parallel_tasks(workers_, [&](i64 worker, i64) { work(worker); });
+    share_tasks(split_.tasks(), [&](Tasks& tasks, i64 thread) {
+      for (i64 task; (task = tasks.take(thread)) >= 0;) work(task, tasks, thread);
+    });
     if (partial_) parallel_tasks(split_.blocks(), [&](i64 block, i64) { join_layers(block); });
   }
 
@@ -140,27 +139,28 @@ class Product {
   }
   static Block right_of(const Step& s, i64 at) { return strip_of(s, at, s.term, s.terms); }
 
-  std::optional<Step> after(const Step& step) {
+  std::optional<Step> after(const Step& step, Tasks& tasks, i64 thread) const {
     if (!step.is_last) return split_.after(step);
-    const i64 task = next_task_++;
-    return task < split_.tasks() ? std::optional(split_.step(task)) : std::nullopt;
+    const i64 task = tasks.take(thread, false);
+    return task < 0 ? std::nullopt : std::optional(split_.step(task));
   }
 
-  void work(i64 worker) {
+  // Does a task, and those that follow it in the thread's own stretch.
+  void work(i64 task, Tasks& tasks, i64 thread) const {
     Located a(a_), b(b_), c(c_);
     Lines next_block, ahead;
-    std::optional<Step> next = split_.step(worker);
+    std::optional<Step> next = split_.step(task);
     a.locate(left_of(*next)), b.locate(right_of(*next, 0));
     while (next) {
       const Step step = *next;
-      const StridedMatrix left = read_left(a, step, worker);
+      const StridedMatrix left = read_left(a, step, thread);
       next_block.clear();
-      if ((next = after(step))) a.locate(left_of(*next)), a.list(next_block);
+      if ((next = after(step, tasks, thread))) a.locate(left_of(*next)), a.list(next_block);
       const bool writes = step.is_last && !partial_;
       const i64 strips = ceil_div(step.c.columns, kStrip);
       for (i64 strip = 0, at = 0; strip < strips; ++strip, at += kStrip) {
         const Block out = strip_of(step, at, step.c.row, step.c.rows);
-        read_right(b, step.terms, out.columns, worker);
+        read_right(b, step.terms, out.columns, thread);
         ahead.clear();
         if (strip + 1 < strips || next) {
           b.locate(strip + 1 < strips ? right_of(step, at + kStrip) : right_of(*next, 0));
@@ -172,24 +172,24 @@ class Product {
           const Tensor& addend = epilogue_.addend;
           if (addend && addend.data != c_.tensor.data) c.list(ahead, addend);
         }
-        float* sums = sums_[partial_ ? step.task : worker] + (passes_ ? 0 : at);
-        multiply(out.rows, out.columns, step.terms, left, strips_[worker], spread(kStrip), sums,
+        float* sums = sums_[partial_ ? step.task : thread] + (passes_ ? 0 : at);
+        multiply(out.rows, out.columns, step.terms, left, strips_[thread], spread(kStrip), sums,
                  stride_, !step.is_first, ahead.part());
         if (writes) c.write(sums, stride_, epilogue_);
       }
     }
   }
 
-  StridedMatrix read_left(const Located& a, const Step& step, i64 worker) const {
-    float* values = a_blocks_[worker];
+  StridedMatrix read_left(const Located& a, const Step& step, i64 thread) const {
+    float* values = a_blocks_[thread];
     const i64 stride = spread(a_.transposed ? step.c.rows : step.terms);
     a.read(values, stride);
     return a_.transposed ? StridedMatrix{values, 1, stride} : StridedMatrix{values, stride, 1};
   }
-  void read_right(const Located& b, i64 terms, i64 columns, i64 worker) const {
-    if (!b_.transposed) return b.read(strips_[worker], spread(kStrip));
-    b.read(turned_[worker], spread(terms));
-    transpose_block(turned_[worker], spread(terms), strips_[worker], spread(kStrip), columns,
+  void read_right(const Located& b, i64 terms, i64 columns, i64 thread) const {
+    if (!b_.transposed) return b.read(strips_[thread], spread(kStrip));
+    b.read(turned_[thread], spread(terms));
+    transpose_block(turned_[thread], spread(terms), strips_[thread], spread(kStrip), columns,
                     terms);
   }
 
@@ -209,8 +209,6 @@ class Product {
   const Operand &a_, &b_, &c_;
   const Epilogue& epilogue_;
   const Split split_;
-  const i64 workers_;
-  std::atomic<i64> next_task_;
   const bool partial_, passes_;
   const i64 stride_;
   const Scratch a_blocks_, strips_, turned_, sums_;

@@ -270,7 +270,8 @@ class OnednnConvolver : public Convolver {
 // outside its buffers. Each is a case in tests/native/test_products.py.
 bool is_sound(const ConvShape& s, bool forward_only) {
   for (int axis = 0; axis < 3; ++axis)
-    if (s.in[axis] < s.kernel[axis] || s.pad[axis] > (s.kernel[axis] - 1) * s.dilation[axis])
+    if (s.in[axis] < s.kernel[axis] || (s.stride[axis] > 1 && s.dilation[axis] > 1) ||
+        s.pad[axis] > (s.kernel[axis] - 1) * s.dilation[axis])
       return false;
   // Channels are read in pairs, and a long sum pairs the last of an odd number with stray memory.
   const auto is_unpaired = [&](i64 channels) { return channels % 2 && channels > 16; };

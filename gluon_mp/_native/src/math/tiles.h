@@ -9,7 +9,7 @@ namespace gmp {
 constexpr i64 kTileRows = 6, kTileColumns = 2 * kLanes;
 
 // A row stride of an odd number of cache lines, so that a column spreads over all cache sets.
-inline i64 spread(i64 floats) { return (ceil_div(floats, 16) | 1) * 16; }
+constexpr i64 spread(i64 floats) { return (ceil_div(floats, 16) | 1) * 16; }
 
 // Cache lines that will be needed soon. A product asks for a few of them between its tiles, so
 // that they arrive while it computes.

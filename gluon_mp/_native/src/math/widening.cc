@@ -77,8 +77,10 @@ class WideningConvolver : public Convolver {
   std::string layout() const override { return "widening"; }
 
   Tensor pack(const Tensor& weight) const override {
-    const Tensor packed = Tensor::empty({depth(), s_.out_channels}, dtype_);
-    transpose(weight, {0, depth()}, {packed}, {0, s_.out_channels}, 1, s_.out_channels, depth());
+    // Rows that are a power of two apart would evict each other from the caches.
+    const i64 length = s_.out_channels + (s_.out_channels % 256 || s_.is_depthwise() ? 0 : 32);
+    const Tensor packed = Tensor::empty({depth(), length}, dtype_);
+    transpose(weight, {0, depth()}, {packed}, {0, length}, 1, s_.out_channels, depth());
     return packed;
   }
 
@@ -95,8 +97,15 @@ class WideningConvolver : public Convolver {
   void backward_data(const Tensor& dy, const Tensor& packed, const Tensor& dx,
                      const Epilogue& epilogue) const override {
     if (winograd_) return winograd(reversed(), dy, flipped(packed), dx, epilogue);
-    for (const Windows& phase : Windows::backward(s_)) {
-      if (phase.taps.empty() && epilogue.addend.data == dx.data && !epilogue.bias) continue;
+    const std::vector<Windows> phases = Windows::backward(s_);
+    // A stride longer than the kernel leaves pixels that no tap reaches, and whose sums are zero.
+    const auto is_unreached = [](const Windows& phase) { return phase.taps.empty(); };
+    const bool is_plain = !epilogue.bias && !epilogue.bounds;
+    if (is_plain && !epilogue.addend && std::any_of(phases.begin(), phases.end(), is_unreached))
+      clear(dx);
+    const bool skips = is_plain && (!epilogue.addend || epilogue.addend.data == dx.data);
+    for (const Windows& phase : phases) {
+      if (skips && is_unreached(phase)) continue;
       if (s_.is_depthwise())
         depthwise(phase, dy, packed, dx, epilogue);
       else
@@ -129,19 +138,21 @@ class WideningConvolver : public Convolver {
  private:
   // The weight, with a row for each of the windows' taps and each input channel.
   Operand by_tap_and_input(const Windows& windows, const Tensor& weight) const {
-    return {weight, [this, &windows](const Block& b, Pieces& pieces) {
+    return {weight, [this, &windows, length = weight.shape.back()](const Block& b, Pieces& pieces) {
               for_taps(b.row, b.rows, s_.group_in(), [&](i64 tap, i64 channel, i64 n, i64 row) {
-                const i64 offset = place(channel, windows.taps[tap].index, b.batch) + b.column;
-                pieces.push_back({row, n, 0, b.columns, offset, s_.taps() * s_.out_channels});
+                const i64 offset =
+                    place(channel, windows.taps[tap].index, b.batch, length) + b.column;
+                pieces.push_back({row, n, 0, b.columns, offset, s_.taps() * length});
               });
             }};
   }
   // The same with a row for each tap and output channel.
   Operand by_tap_and_output(const Windows& windows, const Tensor& weight) const {
-    const auto locate = [this, &windows](const Block& b, Pieces& pieces) {
+    const auto locate = [this, &windows, length = weight.shape.back()](const Block& b,
+                                                                       Pieces& pieces) {
       for_taps(b.column, b.columns, s_.group_out(), [&](i64 tap, i64 channel, i64 n, i64 column) {
-        const i64 offset = place(b.row, windows.taps[tap].index, b.batch) + channel;
-        pieces.push_back({0, b.rows, column, n, offset, s_.taps() * s_.out_channels});
+        const i64 offset = place(b.row, windows.taps[tap].index, b.batch, length) + channel;
+        pieces.push_back({0, b.rows, column, n, offset, s_.taps() * length});
       });
     };
     return {weight, locate, true};
@@ -165,8 +176,8 @@ class WideningConvolver : public Convolver {
   }
 
   i64 depth() const { return s_.group_in() * s_.taps(); }
-  i64 place(i64 channel, i64 tap, i64 group) const {
-    return (channel * s_.taps() + tap) * s_.out_channels + group * s_.group_out();
+  i64 place(i64 channel, i64 tap, i64 group, i64 length) const {
+    return (channel * s_.taps() + tap) * length + group * s_.group_out();
   }
   Operand windows_of(const Windows& windows, const Tensor& image, i64 channels) const {
     return s_.is_pointwise() ? pixels(image, channels) : gather(windows, image, channels);
@@ -182,15 +193,12 @@ class WideningConvolver : public Convolver {
     return shape;
   }
   Tensor flipped(const Tensor& packed) const {
-    const i64 taps = s_.taps(), in = s_.in_channels, out = s_.out_channels;
+    const i64 taps = s_.taps(), in = s_.in_channels, length = packed.shape.back();
     const Tensor result = Tensor::empty({s_.group_out() * taps, in}, dtype_);
-    for (i64 group = 0; group < s_.groups; ++group) {
-      Tensor last_tap = packed, part = result;
-      last_tap.data += place(0, taps - 1, group) * width(dtype_);
-      part.data += group * s_.group_in() * width(dtype_);
-      transpose(last_tap, {-out, taps * out}, {part}, {in, taps * in}, taps, s_.group_in(),
+    for (i64 group = 0; group < s_.groups; ++group)
+      transpose(packed.from(place(0, taps - 1, group, length)), {-length, taps * length},
+                {result.from(group * s_.group_in())}, {in, taps * in}, taps, s_.group_in(),
                 s_.group_out());
-    }
     return result;
   }
 

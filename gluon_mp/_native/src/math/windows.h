@@ -74,7 +74,8 @@ struct Windows {
 };
 
 // The kernels of the widening engine. Their weights and weight gradients are laid out as
-// [in / groups][kernel][out], so that the output channels lie side by side.
+// [in / groups][kernel][out], so that the output channels lie side by side. A weight's rows may be
+// longer than that.
 
 void depthwise(const Windows& windows, const Tensor& in, const Tensor& weight, const Tensor& out,
                const Epilogue& epilogue);

@@ -1,79 +1,21 @@
 // 3x3 convolution at stride 1 by Winograd's F(4x4, 3x3): 36 products for a tile where the direct
 // sum takes 144. All of it is fp32, and its error, near 1e-5, is far below a 16-bit rounding.
 //
-// With d a 6x6 input tile and g a kernel, y = A'[(G g G') * (B' d B)]A. The weight gradient is the
-// transpose of that: dg = G'[(A dy A') * (B' d B)]G.
+// A task transforms its own tiles and kernels. That repeats a little work, but it is much faster
+// than reading what another core has just written.
 #include "core/parallel.h"
 #include "math/tiles.h"
 #include "math/windows.h"
+#include "math/winograd_transforms.h"
 
 namespace gmp {
 namespace {
 
-constexpr i64 kPlanes = 36, kStrip = 32;
-
-// Each maps a line of `In` vectors to one of `Out`.
-struct InputTransform {  // B'
-  static constexpr int In = 6, Out = 6;
-  GMP_INLINE static void apply(const Vec* d, Vec* v) {
-    const Vec a = d[4] - 4 * d[2], b = d[3] - 4 * d[1], c = d[4] - d[2], e = d[3] - d[1];
-    v[0] = 4 * d[0] + (a - d[2]), v[1] = a + b, v[2] = a - b;
-    v[3] = c + 2 * e, v[4] = c - 2 * e, v[5] = (d[5] - d[3]) - 4 * e;
-  }
-};
-struct KernelTransform {  // G
-  static constexpr int In = 3, Out = 6;
-  GMP_INLINE static void apply(const Vec* g, Vec* u) {
-    const Vec a = (g[0] + g[2]) * (-1.f / 6), b = g[0] * (1.f / 24) + g[2] * (1.f / 6);
-    u[0] = g[0] * 0.25f, u[1] = a - g[1] * (1.f / 6), u[2] = a + g[1] * (1.f / 6);
-    u[3] = b + g[1] * (1.f / 12), u[4] = b - g[1] * (1.f / 12), u[5] = g[2];
-  }
-};
-struct OutputTransform {  // A'
-  static constexpr int In = 6, Out = 4;
-  GMP_INLINE static void apply(const Vec* m, Vec* y) {
-    const Vec a = m[1] + m[2], b = m[1] - m[2], c = m[3] + m[4], e = m[3] - m[4];
-    y[0] = m[0] + a + c, y[1] = b + 2 * e, y[2] = a + 4 * c, y[3] = b + 8 * e + m[5];
-  }
-};
-struct OutputGradientTransform {  // A
-  static constexpr int In = 4, Out = 6;
-  GMP_INLINE static void apply(const Vec* y, Vec* m) {
-    const Vec a = y[0] + y[2], b = y[1] + y[3], c = y[0] + 4 * y[2], e = y[1] + 4 * y[3];
-    m[0] = y[0], m[1] = a + b, m[2] = a - b, m[3] = c + 2 * e, m[4] = c - 2 * e, m[5] = y[3];
-  }
-};
-struct KernelGradientTransform {  // G'
-  static constexpr int In = 6, Out = 3;
-  GMP_INLINE static void apply(const Vec* u, Vec* g) {
-    const Vec a = (u[1] + u[2]) * (1.f / 6), b = u[3] + u[4];
-    g[0] = u[0] * 0.25f - a + b * (1.f / 24);
-    g[1] = (u[2] - u[1]) * (1.f / 6) + (u[3] - u[4]) * (1.f / 12);
-    g[2] = b * (1.f / 6) - a + u[5];
-  }
-};
-
-// Applies a transform down the columns of a square of vectors, then along its rows.
-template <class T, class Get, class Put>
-GMP_INLINE void transform(Get&& get, Put&& put) {
-  Vec half[T::Out][T::In];
-#pragma GCC unroll 6
-  for (int j = 0; j < T::In; ++j) {
-    Vec in[T::In], out[T::Out];
-#pragma GCC unroll 6
-    for (int i = 0; i < T::In; ++i) in[i] = get(i * T::In + j);
-    T::apply(in, out);
-#pragma GCC unroll 6
-    for (int i = 0; i < T::Out; ++i) half[i][j] = out[i];
-  }
-#pragma GCC unroll 6
-  for (int i = 0; i < T::Out; ++i) {
-    Vec out[T::Out];
-    T::apply(half[i], out);
-#pragma GCC unroll 6
-    for (int j = 0; j < T::Out; ++j) put(i * T::Out + j, out[j]);
-  }
-}
+// A task takes at most this many tiles at a time, and this many channels of a side.
+constexpr i64 kTiles = 96, kChannels = 128;
+// Channels are transformed in bands, so that a product finds its operands in cache.
+constexpr i64 kBand = 64;
+constexpr i64 kPlanes = 36, kPlaneStride = spread(kTiles * spread(kBand));
 
 // The 4x4 output tiles. A dilated convolution tiles each of its interleaved lattices.
 class Tiles {
@@ -96,6 +38,17 @@ class Tiles {
       }
   }
 
+  // Calls f(row, its first pixel, its length, the step between pixels) for a tile's outputs.
+  template <class F>
+  void for_output_rows(i64 tile, F&& f) const {
+    i64 indices[16];
+    pixels<4>(tile, indices);
+    for (int row = 0; row < 4 && indices[4 * row] >= 0; ++row) {
+      const i64* line = indices + 4 * row;
+      f(row, line[0], std::find(line, line + 4, -1) - line, s_.dilation[2]);
+    }
+  }
+
  private:
   Shape origins(int axis) const {
     Shape found;
@@ -108,58 +61,162 @@ class Tiles {
   Shape tops_, lefts_;
 };
 
-// 36 matrices of the same shape.
-struct Planes {
-  float* values;
-  i64 row_stride, plane_stride;
+struct Range {
+  i64 begin, size, band_size = kBand;
 
-  static i64 floats(i64 rows, i64 row_stride) { return kPlanes * spread(rows * row_stride); }
-  Planes(float* memory, i64 rows, i64 stride)
-      : values(memory), row_stride(stride), plane_stride(spread(rows * stride)) {}
-  float* at(i64 plane, i64 row, i64 column) const {
-    return values + plane * plane_stride + row * row_stride + column;
+  i64 bands() const { return ceil_div(size, band_size); }
+  Range band(i64 index) const {
+    return {begin + index * band_size, std::min(band_size, size - index * band_size)};
+  }
+  Range shifted(i64 by) const { return {begin + by, size}; }
+};
+
+// An axis of the work, cut into parts of about one length.
+struct Cut {
+  i64 size, unit, parts;
+
+  Cut(i64 size, i64 unit, i64 longest) : size(size), unit(unit), parts(ceil_div(size, longest)) {}
+  i64 units() const { return ceil_div(size, unit); }
+  i64 longest() const { return std::min(size, ceil_div(units(), parts) * unit); }
+  Range part(i64 index) const {
+    const i64 begin = units() * index / parts * unit;
+    return {begin, std::min(size, units() * (index + 1) / parts * unit) - begin};
   }
 };
 
-// Transforms `count` tiles of an image into the rows of `planes`.
+// Cuts the longest axes further, until the tasks keep every thread busy. Returns their number.
+i64 share_out(i64 groups, std::initializer_list<Cut*> cuts) {
+  for (;;) {
+    i64 tasks = groups;
+    Cut* longest = nullptr;
+    for (Cut* cut : cuts) {
+      tasks *= cut->parts;
+      if (cut->parts < cut->units() && (!longest || cut->longest() > longest->longest()))
+        longest = cut;
+    }
+    if (!longest || tasks % thread_count() == 0 || tasks >= 6 * thread_count()) return tasks;
+    ++longest->parts;
+  }
+}
+
+// 36 matrices of the same shape.
+struct Planes {
+  float* values;
+  i64 row_stride;
+
+  float* at(i64 plane, i64 row = 0, i64 column = 0) const {
+    return values + plane * kPlaneStride + row * row_stride + column;
+  }
+};
+
+// Each thread's memory for some planes of a band's width.
+class PlaneMemory {
+ public:
+  PlaneMemory(i64 count, i64 row_stride)
+      : row_stride_(row_stride), memory_(count * kPlanes * kPlaneStride) {}
+  Planes operator()(i64 thread, i64 index = 0) const {
+    return {memory_[thread] + index * kPlanes * kPlaneStride, row_stride_};
+  }
+
+ private:
+  i64 row_stride_;
+  Scratch memory_;
+};
+
+// Transforms a band of some tiles' channels into the rows of `planes`.
 template <class Transform>
-void transform_tiles(const Tiles& tiles, i64 first, i64 count, const Tensor& image,
+void transform_tiles(const Tiles& tiles, Range rows, const Tensor& image, Range band,
                      const Planes& planes) {
   constexpr int kPixels = Transform::In * Transform::In;
   const i64 channels = image.shape.back();
-  const Tensor padding = Tensor::zeros({channels}, image.dtype);
   with_type(image.dtype, [&](auto tag) {
     using T = decltype(tag);
-    parallel_parts(count, kPlanes * channels, [&](i64 begin, i64 end, i64) {
-      for (i64 tile = begin; tile < end; ++tile) {
-        i64 indices[kPixels];
-        const T* from[kPixels];
-        tiles.pixels<Transform::In>(first + tile, indices);
-        for (int i = 0; i < kPixels; ++i)
-          from[i] = indices[i] < 0 ? padding.as<T>() : image.as<T>() + indices[i] * channels;
-        float* to = planes.at(0, tile, 0);
-        for_lanes(channels, [&, to, stride = planes.plane_stride](i64 c, i64 m) {
-          transform<Transform>([&](int i) { return load(from[i] + c, m); },
-                               [&](int i, Vec v) { store(to + i * stride + c, v); });
-        });
+    static const T padding[kBand] = {};
+    const T* from[2][kPixels];
+    const auto find = [&](i64 row) {
+      i64 indices[kPixels];
+      tiles.pixels<Transform::In>(rows.begin + row, indices);
+      for (int i = 0; i < kPixels; ++i) {
+        const T* pixel =
+            indices[i] < 0 ? padding : image.as<T>() + indices[i] * channels + band.begin;
+        from[row % 2][i] = pixel;
+        __builtin_prefetch(pixel), __builtin_prefetch(pixel + band.size - 1);
       }
-    });
+    };
+    find(0);
+    for (i64 row = 0; row < rows.size; ++row) {
+      if (row + 1 < rows.size) find(row + 1);
+      for_lanes(band.size, [pixels = from[row % 2], to = planes.at(0, row)](i64 c, i64 m) {
+        transform<Transform>([&](int i) { return load(pixels[i] + c, m); },
+                             [&](int i, Vec v) { store(to + i * kPlaneStride + c, v); });
+      });
+    }
   });
 }
 
-// Tiles are taken in even batches, whose transforms stay in the last-level cache.
-i64 batch_size(i64 tiles, i64 channels) {
-  const i64 most = std::clamp<i64>((1 << 20) / (kPlanes * channels), 120, 240) *
-                   std::max<i64>(1, thread_count() / 2);
-  return ceil_div(tiles, ceil_div(tiles, most));
+void transform_kernels(const Tensor& weight, Range in, Range out, const Planes& planes) {
+  const i64 length = weight.shape.back();
+  with_type(weight.dtype, [&](auto tag) {
+    for (i64 c = 0; c < in.size; ++c)
+      for_lanes(
+          out.size, [taps = weight.as<decltype(tag)>() + (in.begin + c) * 9 * length + out.begin,
+                     length, to = planes.at(0, c)](i64 j, i64 m) {
+            transform<KernelTransform>([&](int i) { return load(taps + i * length + j, m); },
+                                       [&](int i, Vec v) { store(to + i * kPlaneStride + j, v); });
+          });
+  });
 }
 
-// A multiple of six rows, at most `most`, that gives every thread as many tasks.
-i64 even_rows(i64 rows, i64 most, i64 strips) {
-  i64 blocks = ceil_div(rows, most);
-  while (blocks * strips % thread_count() && blocks * strips < 4 * thread_count()) ++blocks;
-  return round_up(ceil_div(rows, blocks), 6);
+// Lists the part of a weight, or of its gradient, that joins two bands.
+void list_kernels(Lines& lines, const Tensor& weight, Range in, Range out) {
+  const i64 bytes = width(weight.dtype), length = weight.shape.back();
+  lines.add(weight.data + (in.begin * 9 * length + out.begin) * bytes, out.size * bytes,
+            9 * in.size, length * bytes);
 }
+
+// c (+)= a b in each plane.
+void multiply_planes(i64 m, i64 n, i64 k, const Planes& a, bool is_turned, const Planes& b,
+                     const Planes& c, bool add, const Lines& ahead) {
+  for (i64 plane = 0; plane < kPlanes; ++plane)
+    multiply(m, n, k, {a.at(plane), is_turned ? 1 : a.row_stride, is_turned ? a.row_stride : 1},
+             b.at(plane), b.row_stride, c.at(plane), c.row_stride, add, ahead.part(plane, kPlanes));
+}
+
+void list_tiles(Lines& lines, const Tiles& tiles, Range rows, const Tensor& image, Range band) {
+  const i64 bytes = width(image.dtype), channels = image.shape.back();
+  for (i64 row = 0; row < rows.size; ++row)
+    tiles.for_output_rows(rows.begin + row, [&](int, i64 pixel, i64 length, i64 step) {
+      lines.add(image.data + (pixel * channels + band.begin) * bytes, band.size * bytes, length,
+                step * channels * bytes);
+    });
+}
+
+void write_tiles(const Planes& sums, const Tiles& tiles, Range rows, const Tensor& y, Range band,
+                 const Epilogue& epilogue) {
+  const i64 channels = y.shape.back();
+  for (i64 row = 0; row < rows.size; ++row) {
+    float values[16 * kBand];
+    for (i64 j = 0; j < band.size; j += kLanes)
+      transform<OutputTransform>([&](int i) { return load(sums.at(i, row, j)); },
+                                 [&](int i, Vec v) { store(values + i * kBand + j, v); });
+    tiles.for_output_rows(rows.begin + row, [&](int i, i64 pixel, i64 length, i64 step) {
+      epilogue.write_rows(values + 4 * i * kBand, kBand, length, band.size, y,
+                          pixel * channels + band.begin, step * channels, band.begin);
+    });
+  }
+}
+
+void write_kernels(const Planes& sums, const Tensor& dw, Range in, Range out) {
+  const i64 length = dw.shape.back();
+  for (i64 c = 0; c < in.size; ++c)
+    for_lanes(out.size, [sums, c, length, to = dw.as() + (in.begin + c) * 9 * length + out.begin](
+                            i64 j, i64 m) {
+      transform<KernelGradientTransform>([&](int i) { return load(sums.at(i, c, j)); },
+                                         [&](int i, Vec v) { store(to + i * length + j, v, m); });
+    });
+}
+
+i64 band_stride(i64 channels) { return spread(std::min(channels, kBand)); }
 
 }  // namespace
 
@@ -176,97 +233,86 @@ bool winograd_pays(const ConvShape& s) {
 
 void winograd(const ConvShape& s, const Tensor& x, const Tensor& weight, const Tensor& y,
               const Epilogue& epilogue) {
-  constexpr i64 kDepth = 64;
   const Tiles tiles(s);
-  const i64 batch = batch_size(tiles.count(), s.in_channels);
-  const i64 in = s.group_in(), out = s.group_out(), strips = ceil_div(out, kStrip);
-  const i64 rows = even_rows(batch, 120, s.groups * strips), blocks = ceil_div(batch, rows);
-  const i64 stride = round_up(std::min(out, kStrip), kLanes), depth = std::min(in, kDepth);
-  const Tensor memory = Tensor::empty({Planes::floats(batch, spread(s.in_channels))});
-  const Planes inputs(memory.as(), batch, spread(s.in_channels));
-  const Scratch kernel_memory(Planes::floats(depth, stride)),
-      sum_memory(Planes::floats(rows, stride));
-  for (i64 first = 0; first < tiles.count(); first += batch) {
-    const i64 count = std::min(batch, tiles.count() - first);
-    transform_tiles<InputTransform>(tiles, first, count, x, inputs);
-    parallel_tasks(blocks * s.groups * strips, [&](i64 task, i64 thread) {
-      const i64 group = task / strips % s.groups, column = task % strips * kStrip;
-      const i64 row = task / (strips * s.groups) * rows, channel = group * out + column;
-      const i64 m = std::min(rows, count - row), n = std::min(kStrip, out - column);
-      if (m <= 0) return;
-      const Planes kernels(kernel_memory[thread], depth, stride),
-          sums(sum_memory[thread], rows, stride);
-      for (i64 at = 0; at < in; at += depth) {
-        const i64 k = std::min(depth, in - at);
-        for (i64 c = 0; c < k; ++c) {
-          float taps[9 * kStrip];
-          const i64 offset = (at + c) * 9 * s.out_channels + channel;
-          if (at + c + 2 < in)
-            for (int i = 18; i < 27; ++i)
-              __builtin_prefetch(weight.data + (offset + i * s.out_channels) * width(weight.dtype));
-          weight.read_rows(offset, s.out_channels, 9, n, taps, kStrip);
-          for (i64 j = 0; j < n; j += kLanes)
-            transform<KernelTransform>([&](int i) { return load(taps + i * kStrip + j); },
-                                       [&](int i, Vec v) { store(kernels.at(i, c, j), v); });
-        }
-        for (i64 plane = 0; plane < kPlanes; ++plane)
-          multiply(m, n, k, {inputs.at(plane, row, group * in + at), inputs.row_stride, 1},
-                   kernels.at(plane, 0, 0), stride, sums.at(plane, 0, 0), stride, at > 0);
+  const Range in{0, s.group_in()};
+  Cut down(tiles.count(), 1, kTiles), across(s.group_out(), kTileColumns, kChannels);
+  const i64 tasks = share_out(s.groups, {&down, &across});
+  // With few tiles, most traffic is the kernels', and half a band of those stays in cache.
+  const i64 strip = std::min(across.longest(), down.longest() < 56 ? kBand / 2 : kBand);
+  const i64 stride = round_up(strip, kLanes);
+  const PlaneMemory inputs(1, band_stride(in.size));
+  const PlaneMemory kernels(1, strip < kBand ? stride : spread(stride));
+  const PlaneMemory sums(in.bands() > 1 ? ceil_div(across.longest(), strip) : 1, stride);
+  parallel_tasks(tasks, [&](i64 task, i64 thread) {
+    const i64 group = task / across.parts % s.groups;
+    const Range rows = down.part(task / across.parts / s.groups);
+    Range out = across.part(task % across.parts).shifted(group * s.group_out());
+    out.band_size = strip;
+    Lines ahead;
+    for (i64 i = 0; i < in.bands(); ++i) {
+      const bool is_last = i + 1 == in.bands();
+      transform_tiles<InputTransform>(tiles, rows, x, in.band(i).shifted(group * in.size),
+                                      inputs(thread));
+      for (i64 j = 0; j < out.bands(); ++j) {
+        const Planes total = sums(thread, in.bands() > 1 ? j : 0);
+        transform_kernels(weight, in.band(i), out.band(j), kernels(thread));
+        ahead.clear();
+        if (const i64 next = i * out.bands() + j + 1; next < in.bands() * out.bands())
+          list_kernels(ahead, weight, in.band(next / out.bands()), out.band(next % out.bands()));
+        if (is_last) list_tiles(ahead, tiles, rows, y, out.band(j));
+        multiply_planes(rows.size, out.band(j).size, in.band(i).size, inputs(thread), false,
+                        kernels(thread), total, i > 0, ahead);
+        if (is_last) write_tiles(total, tiles, rows, y, out.band(j), epilogue);
       }
-      for (i64 tile = 0; tile < m; ++tile) {
-        i64 indices[16];
-        float values[16 * kStrip];
-        tiles.pixels<4>(first + row + tile, indices);
-        for (i64 j = 0; j < n; j += kLanes)
-          transform<OutputTransform>([&](int i) { return load(sums.at(i, tile, j)); },
-                                     [&](int i, Vec v) { store(values + i * kStrip + j, v); });
-        for (int i = 0; i < 16 && indices[i] >= 0; i += 4) {
-          const i64 length =
-              std::count_if(indices + i, indices + i + 4, [](i64 at) { return at >= 0; });
-          epilogue.write_rows(values + i * kStrip, kStrip, length, n, y,
-                              indices[i] * s.out_channels + channel, s.dilation[2] * s.out_channels,
-                              channel);
-        }
-      }
-    });
-  }
+    }
+  });
 }
 
 void winograd_weight_gradient(const ConvShape& s, const Tensor& x, const Tensor& dy,
                               const Tensor& dw) {
-  constexpr i64 kColumns = 64;
   const Tiles tiles(s);
-  const i64 batch = batch_size(tiles.count(), s.in_channels + s.out_channels);
-  const i64 in = s.group_in(), out = s.group_out(), strips = ceil_div(out, kColumns);
-  const i64 rows = even_rows(in, 48, s.groups * strips), blocks = ceil_div(in, rows);
-  const i64 x_stride = spread(s.in_channels), y_stride = spread(s.out_channels + kLanes - 1);
-  const Tensor x_memory = Tensor::empty({Planes::floats(batch, x_stride)});
-  const Tensor y_memory = Tensor::empty({Planes::floats(batch, y_stride)});
-  const Planes inputs(x_memory.as(), batch, x_stride), gradients(y_memory.as(), batch, y_stride);
-  const Scratch sum_memory(Planes::floats(rows, kColumns));
-  for (i64 first = 0; first < tiles.count(); first += batch) {
-    const i64 count = std::min(batch, tiles.count() - first);
-    transform_tiles<InputTransform>(tiles, first, count, x, inputs);
-    transform_tiles<OutputGradientTransform>(tiles, first, count, dy, gradients);
-    parallel_tasks(blocks * s.groups * strips, [&](i64 task, i64 thread) {
-      const i64 group = task / blocks / strips, column = task / blocks % strips * kColumns;
-      const i64 row = task % blocks * rows, channel = group * out + column;
-      const i64 m = std::min(rows, in - row), n = std::min(kColumns, out - column);
-      const Planes sums(sum_memory[thread], rows, kColumns);
-      for (i64 plane = 0; plane < kPlanes; ++plane)
-        multiply(m, n, count, {inputs.at(plane, 0, group * in + row), 1, x_stride},
-                 gradients.at(plane, 0, channel), y_stride, sums.at(plane, 0, 0), kColumns, false);
-      for (i64 c = 0; c < m; ++c)
-        for_lanes(n, [&](i64 j, i64 lanes) {
-          float* kernel = dw.as() + (row + c) * 9 * s.out_channels + channel + j;
-          transform<KernelGradientTransform>([&](int i) { return load(sums.at(i, c, j)); },
-                                             [&](int i, Vec v) {
-                                               float* to = kernel + i * s.out_channels;
-                                               store(to, first ? v + load(to, lanes) : v, lanes);
-                                             });
-        });
-    });
-  }
+  Cut down(s.group_in(), kTileColumns, kChannels), across(s.group_out(), kTileColumns, kChannels);
+  // Each layer of tiles has a gradient of its own, so a layer has to be long to be worth it.
+  Cut layers(tiles.count(), 2 * kTiles, tiles.count());
+  const i64 tasks = share_out(s.groups, {&down, &across, &layers});
+  const Scratch others(dw.size(), layers.parts - 1);
+  const i64 strips = ceil_div(across.longest(), kBand);
+  const bool in_one_go = layers.longest() <= kTiles;
+  const PlaneMemory inputs(1, band_stride(down.longest()));
+  const PlaneMemory gradients(strips, band_stride(across.longest()));
+  const PlaneMemory sums(in_one_go ? 1 : ceil_div(down.longest(), kBand) * strips,
+                         round_up(std::min(across.longest(), kBand), kLanes));
+  parallel_tasks(tasks, [&](i64 task, i64 thread) {
+    const i64 block = task / across.parts / down.parts, group = block % s.groups,
+              layer = block / s.groups;
+    const Range in = down.part(task / across.parts % down.parts);
+    const Range out = across.part(task % across.parts).shifted(group * s.group_out());
+    const Cut batches(layers.part(layer).size, 1, kTiles);
+    Tensor result = dw;
+    if (layer) result.data = reinterpret_cast<char*>(others[layer - 1]);
+    Lines ahead;
+    for (i64 batch = 0; batch < batches.parts; ++batch) {
+      const Range rows = batches.part(batch).shifted(layers.part(layer).begin);
+      const bool is_last = batch + 1 == batches.parts;
+      for (i64 j = 0; j < out.bands(); ++j)
+        transform_tiles<OutputGradientTransform>(tiles, rows, dy, out.band(j),
+                                                 gradients(thread, j));
+      for (i64 i = 0; i < in.bands(); ++i) {
+        transform_tiles<InputTransform>(tiles, rows, x, in.band(i).shifted(group * s.group_in()),
+                                        inputs(thread));
+        for (i64 j = 0; j < out.bands(); ++j) {
+          const Planes total = sums(thread, in_one_go ? 0 : i * strips + j);
+          ahead.clear();
+          if (is_last) list_kernels(ahead, result, in.band(i), out.band(j));
+          multiply_planes(in.band(i).size, out.band(j).size, rows.size, inputs(thread), true,
+                          gradients(thread, j), total, batch > 0, ahead);
+          if (is_last) write_kernels(total, result, in.band(i), out.band(j));
+        }
+      }
+    }
+  });
+  for (i64 layer = 1; layer < layers.parts; ++layer)
+    copy({dw.shape, kF32, reinterpret_cast<char*>(others[layer - 1])}, {dw, true});
 }
 
 }  // namespace gmp
