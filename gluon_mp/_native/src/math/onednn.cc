@@ -21,81 +21,106 @@ dnnl::memory::data_type type_of(int dtype) {
   return dtype == kBF16 ? dnnl::memory::data_type::bf16 : dnnl::memory::data_type::f32;
 }
 
-dnnl::primitive_attr attributes(bool adds = false) {
+dnnl::primitive_attr attributes(const dnnl::post_ops& after = {}) {
   dnnl::primitive_attr attr;
   attr.set_scratchpad_mode(dnnl::scratchpad_mode::user);
-  if (adds) {
-    dnnl::post_ops sum;
-    sum.append_sum();
-    attr.set_post_ops(sum);
-  }
+  attr.set_post_ops(after);
   return attr;
 }
 
-// A primitive with the layouts of its arguments. It is empty where oneDNN has no kernel.
+dnnl::post_ops adding(bool adds) {
+  dnnl::post_ops after;
+  if (adds) after.append_sum();
+  return after;
+}
+
+constexpr int kAddend = DNNL_ARG_ATTR_MULTIPLE_POST_OP(0) | DNNL_ARG_SRC_1;
+
+// A memory layout, with a key that is quicker to compare than to make.
+struct Layout {
+  Desc desc;
+  std::string key;
+
+  explicit Layout(const Desc& d)
+      : desc(d),
+        key(describe(d.get_dims()) + describe(d.get_padded_dims()) + describe(d.get_strides()) +
+            describe(d.get_inner_blks()) + describe(d.get_inner_idxs()) +
+            std::to_string(int(d.get_data_type()))) {}
+};
+
+// A primitive with the layouts of its arguments.
 class Kernel {
  public:
-  Kernel() = default;
-  explicit Kernel(const dnnl::primitive_desc_base& desc) : desc_(desc), primitive_(desc.get()) {}
-
-  bool usable(bool any_kernel) const {
-    return primitive_ && (any_kernel || std::strncmp(desc_.impl_info_str(), "ref", 3) != 0);
+  Kernel(const dnnl::primitive_desc_base& desc, const std::vector<int>& arguments)
+      : name(desc.impl_info_str()), primitive_(desc.get()) {
+    for (int argument : arguments)
+      layouts_.emplace(argument, desc.query_md(dnnl::query::exec_arg_md, argument));
+    scratch_ = desc.scratchpad_desc();
   }
-  Desc layout(int argument) const { return desc_.query_md(dnnl::query::exec_arg_md, argument); }
 
-  size_t scratch_bytes() const { return layout(DNNL_ARG_SCRATCHPAD).get_size(); }
+  const Layout& layout(int argument) const { return layouts_.at(argument); }
+  size_t scratch_bytes() const { return scratch_.get_size(); }
 
   void run(std::initializer_list<std::pair<int, const void*>> arguments,
            std::shared_ptr<char> scratch = {}) const {
     if (!scratch) scratch = allocate(scratch_bytes());
-    std::unordered_map<int, dnnl::memory> bound;
-    const auto bind = [&](int argument, const void* data) {
-      if (data) bound[argument] = dnnl::memory(layout(argument), engine(), const_cast<void*>(data));
-    };
-    for (auto [argument, data] : arguments) bind(argument, data);
-    bind(DNNL_ARG_SCRATCHPAD, scratch.get());
+    std::unordered_map<int, dnnl::memory> bound{
+        {DNNL_ARG_SCRATCHPAD, dnnl::memory(scratch_, engine(), scratch.get())}};
+    for (auto [argument, data] : arguments)
+      if (data)
+        bound[argument] = dnnl::memory(layout(argument).desc, engine(), const_cast<void*>(data));
     dnnl::stream stream(engine());
     primitive_.execute(stream, bound);
     stream.wait();
   }
 
+  const std::string name;
+
  private:
-  dnnl::primitive_desc_base desc_;
   dnnl::primitive primitive_;
+  std::map<int, Layout> layouts_;
+  Desc scratch_;
 };
+
+// Null where oneDNN has no kernel.
+using Found = std::shared_ptr<const Kernel>;
+
+bool is_usable(const Found& kernel, bool any_kernel) {
+  return kernel && (any_kernel || kernel->name.rfind("ref", 0) != 0);
+}
 
 std::string bytes_of(const Shape& numbers) {
   return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(i64)};
 }
 
+// A kernel holds some hundred kilobytes of code. A large model needs a few hundred for one shape.
+constexpr size_t kMostKernels = 2048;
+
 template <class Make>
-Kernel cached_kernel(const std::string& key, Make&& make) {
-  static auto& kernels = *new Lru<Kernel>(2048);
-  return kernels.get(key + bytes_of({thread_count()}), [&] {
+Found cached_kernel(const std::string& key, const std::vector<int>& arguments, Make&& make) {
+  static auto& kernels = *new Lru<Found>(kMostKernels);
+  return kernels.get(key + bytes_of({thread_count()}), [&]() -> Found {
     try {
-      return Kernel(make());
+      return std::make_shared<Kernel>(make(), arguments);
     } catch (const dnnl::error& error) {
       if (error.status != dnnl_unimplemented) throw;
-      return Kernel();
+      return nullptr;
     }
   });
 }
 
-std::string key_of(const Desc& desc) {
-  return describe(desc.get_dims()) + describe(desc.get_padded_dims()) +
-         describe(desc.get_strides()) + describe(desc.get_inner_blks()) +
-         describe(desc.get_inner_idxs()) + std::to_string(int(desc.get_data_type()));
+void reorder(const Layout& from, const void* source, const Layout& to, void* destination) {
+  const Found kernel = cached_kernel(from.key + to.key, {DNNL_ARG_FROM, DNNL_ARG_TO}, [&] {
+    return dnnl::reorder::primitive_desc(engine(), from.desc, engine(), to.desc, attributes());
+  });
+  require(bool(kernel), "oneDNN cannot reorder a weight");
+  kernel->run({{DNNL_ARG_FROM, source}, {DNNL_ARG_TO, destination}});
 }
 
-void reorder(const Desc& from, const void* source, const Desc& to, void* destination) {
-  cached_kernel(key_of(from) + key_of(to), [&] {
-    return dnnl::reorder::primitive_desc(engine(), from, engine(), to, attributes());
-  }).run({{DNNL_ARG_FROM, source}, {DNNL_ARG_TO, destination}});
-}
-
-Tensor reordered(const Desc& from, const Tensor& source, const Desc& to) {
-  if (from == to) return source;
-  const Tensor result = Tensor::empty({ceil_div(to.get_size(), width(source.dtype))}, source.dtype);
+Tensor reordered(const Layout& from, const Tensor& source, const Layout& to) {
+  if (from.key == to.key) return source;
+  const Tensor result =
+      Tensor::empty({ceil_div(to.desc.get_size(), width(source.dtype))}, source.dtype);
   reorder(from, source.data, to, result.data);
   return result;
 }
@@ -116,17 +141,18 @@ class OnednnConvolver : public Convolver {
     // oneDNN's fastest kernels are two-dimensional.
     first_axis_ = s_.in[0] == 1 && s_.out[0] == 1 && s_.kernel[0] == 1 && s_.pad[0] == 0;
     if (first_axis_) s_.stride[0] = s_.dilation[0] = 1;
+    plain_forward_ = forward_kernel(false, false);
   }
 
   bool usable(bool any_kernel) const {
-    return forward_kernel(false, false).usable(any_kernel) &&
+    return is_usable(plain_forward_, any_kernel) &&
            (forward_only_ ||
-            (data_kernel().usable(any_kernel) && weight_kernel().usable(any_kernel)));
+            (is_usable(data_kernel(), any_kernel) && is_usable(weight_kernel(), any_kernel)));
   }
   const char* name() const override { return arithmetic_ == kBF16 ? "onednn-bf16" : "onednn-fp32"; }
 
   // Each pass wants its own layout, so in training the cast weight stays plain.
-  std::string layout() const override { return forward_only_ ? key_of(stored()) : "plain"; }
+  std::string layout() const override { return forward_only_ ? stored().key : "plain"; }
   Tensor pack(const Tensor& weight) const override {
     const Tensor cast = converted(weight, dtype_);
     return forward_only_ ? reordered(plain(arithmetic_), widened(cast), stored()) : cast;
@@ -134,14 +160,17 @@ class OnednnConvolver : public Convolver {
 
   void forward(const Tensor& x, const Tensor& packed, const Tensor& y,
                const Epilogue& epilogue) const override {
-    const Kernel kernel = forward_kernel(epilogue.bias, false);
+    const Found whole = whole_kernel(y, epilogue);
+    const Found kernel = whole ? whole : forward_kernel(epilogue.bias, false);
     const Tensor in = widened(x),
-                 w = reordered(stored(), widened(packed), kernel.layout(DNNL_ARG_WEIGHTS));
-    produce(y, arithmetic_, {nullptr, epilogue.addend, epilogue.bounds}, [&](void* sums) {
-      kernel.run({{DNNL_ARG_SRC, in.data},
-                  {DNNL_ARG_WEIGHTS, w.data},
-                  {DNNL_ARG_BIAS, epilogue.bias},
-                  {DNNL_ARG_DST, sums}});
+                 w = reordered(stored(), widened(packed), kernel->layout(DNNL_ARG_WEIGHTS));
+    const Epilogue rest = whole ? Epilogue{} : Epilogue{nullptr, epilogue.addend, epilogue.bounds};
+    produce(y, arithmetic_, rest, [&](void* sums) {
+      kernel->run({{DNNL_ARG_SRC, in.data},
+                   {DNNL_ARG_WEIGHTS, w.data},
+                   {DNNL_ARG_BIAS, epilogue.bias},
+                   {kAddend, whole ? epilogue.addend.data : nullptr},
+                   {DNNL_ARG_DST, sums}});
     });
   }
 
@@ -151,24 +180,24 @@ class OnednnConvolver : public Convolver {
     if (epilogue.addend.data == dx.data && dx.dtype == arithmetic_ && s_.is_pointwise() &&
         s_.groups == 1 && add_pointwise_gradient(in, weight, dx))
       return;
-    const Kernel kernel = data_kernel();
-    const Tensor w = reordered(stored(), weight, kernel.layout(DNNL_ARG_WEIGHTS));
+    const Found kernel = data_kernel();
+    const Tensor w = reordered(stored(), weight, kernel->layout(DNNL_ARG_WEIGHTS));
     produce(dx, arithmetic_, epilogue, [&](void* sums) {
-      kernel.run(
+      kernel->run(
           {{DNNL_ARG_DIFF_DST, in.data}, {DNNL_ARG_WEIGHTS, w.data}, {DNNL_ARG_DIFF_SRC, sums}});
     });
   }
 
   void backward_weight(const Tensor& x, const Tensor& dy, const Target& dw) const override {
-    const Kernel kernel = weight_kernel();
-    const Desc blocked = kernel.layout(DNNL_ARG_DIFF_WEIGHTS);
-    const auto sums = allocate(blocked.get_size());
+    const Found kernel = weight_kernel();
+    const Layout& blocked = kernel->layout(DNNL_ARG_DIFF_WEIGHTS);
+    const auto sums = allocate(blocked.desc.get_size());
     // These kernels multiply unwritten scratch memory, and a little past its end, by zero.
-    const Tensor scratch = Tensor::zeros({ceil_div(kernel.scratch_bytes(), 4) + kChunk});
-    kernel.run({{DNNL_ARG_SRC, widened(x).data},
-                {DNNL_ARG_DIFF_DST, widened(dy).data},
-                {DNNL_ARG_DIFF_WEIGHTS, sums.get()}},
-               scratch.owner);
+    const Tensor scratch = Tensor::zeros({ceil_div(kernel->scratch_bytes(), 4) + kChunk});
+    kernel->run({{DNNL_ARG_SRC, widened(x).data},
+                 {DNNL_ARG_DIFF_DST, widened(dy).data},
+                 {DNNL_ARG_DIFF_WEIGHTS, sums.get()}},
+                scratch.owner);
     produce(dw.tensor, kF32, Epilogue::into(dw),
             [&](void* out) { reorder(blocked, sums.get(), plain(kF32), out); });
   }
@@ -179,12 +208,12 @@ class OnednnConvolver : public Convolver {
   bool add_pointwise_gradient(const Tensor& dy, const Tensor& weight, const Tensor& dx) const {
     OnednnConvolver reverse = *this;
     std::swap(reverse.s_.in_channels, reverse.s_.out_channels);
-    const Kernel kernel = reverse.forward_kernel(false, true);
-    if (!kernel.usable(!forward_kernel(false, false).usable(false))) return false;
-    const Desc turned(reverse.weight_dims(), type_of(arithmetic_),
-                      first_axis_ ? Tag::iohw : Tag::iodhw);
-    const Tensor w = reordered(turned, weight, kernel.layout(DNNL_ARG_WEIGHTS));
-    kernel.run({{DNNL_ARG_SRC, dy.data}, {DNNL_ARG_WEIGHTS, w.data}, {DNNL_ARG_DST, dx.data}});
+    const Found kernel = reverse.forward_kernel(false, true);
+    if (!is_usable(kernel, !is_usable(plain_forward_, false))) return false;
+    const Layout turned(
+        Desc(reverse.weight_dims(), type_of(arithmetic_), first_axis_ ? Tag::iohw : Tag::iodhw));
+    const Tensor w = reordered(turned, weight, kernel->layout(DNNL_ARG_WEIGHTS));
+    kernel->run({{DNNL_ARG_SRC, dy.data}, {DNNL_ARG_WEIGHTS, w.data}, {DNNL_ARG_DST, dx.data}});
     return true;
   }
 
@@ -204,26 +233,24 @@ class OnednnConvolver : public Convolver {
     return spatial(s_.kernel, {s_.groups, s_.group_out(), s_.group_in()});
   }
   Desc any_weight(int dtype) const { return {weight_dims(), type_of(dtype), Tag::any}; }
-  Desc plain(int dtype) const {
+  Layout plain(int dtype) const {
     const Shape dims = weight_dims();
-    return {dims, type_of(dtype),
-            dims.size() == 4   ? Tag::abcd
-            : dims.size() == 5 ? Tag::abcde
-                               : Tag::abcdef};
+    const Tag tag = dims.size() == 4 ? Tag::abcd : dims.size() == 5 ? Tag::abcde : Tag::abcdef;
+    return Layout(Desc(dims, type_of(dtype), tag));
   }
-  Desc stored() const {
-    return forward_only_ ? forward_kernel(false, false).layout(DNNL_ARG_WEIGHTS)
-                         : plain(arithmetic_);
+  Layout stored() const {
+    return forward_only_ ? plain_forward_->layout(DNNL_ARG_WEIGHTS) : plain(arithmetic_);
   }
 
   template <class Make>
-  Kernel kernel(i64 variant, Make&& make) const {
-    Shape key{variant, arithmetic_, s_.batch, s_.in_channels, s_.out_channels, s_.groups};
+  Found kernel(Shape key, const std::vector<int>& arguments, Make&& make) const {
+    key.insert(key.end(), {arithmetic_, s_.batch, s_.in_channels, s_.out_channels, s_.groups});
     for (const Triple& t : {s_.in, s_.out, s_.kernel, s_.stride, s_.pad, s_.dilation})
       key.insert(key.end(), t.begin(), t.end());
-    return cached_kernel(bytes_of(key), make);
+    return cached_kernel(bytes_of(key), arguments, make);
   }
-  dnnl::convolution_forward::primitive_desc forward_desc(bool bias, bool adds) const {
+  dnnl::convolution_forward::primitive_desc forward_desc(bool bias,
+                                                         const dnnl::post_ops& after) const {
     return {engine(),
             dnnl::prop_kind::forward_training,
             dnnl::algorithm::convolution_direct,
@@ -235,7 +262,7 @@ class OnednnConvolver : public Convolver {
             spatial(s_.dilation, {}, -1),
             spatial(s_.pad),
             spatial(s_.pad),
-            attributes(adds)};
+            attributes(after)};
   }
   template <class Pass>
   typename Pass::primitive_desc backward_desc(int weight_dtype) const {
@@ -248,22 +275,43 @@ class OnednnConvolver : public Convolver {
             spatial(s_.dilation, {}, -1),
             spatial(s_.pad),
             spatial(s_.pad),
-            forward_desc(false, false),
+            forward_desc(false, {}),
             attributes()};
   }
-  Kernel forward_kernel(bool bias, bool adds) const {
-    return kernel(bias + 2 * adds, [&] { return forward_desc(bias, adds); });
+  Found forward_kernel(bool bias, bool adds) const {
+    return kernel({0, bias, adds}, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_BIAS, DNNL_ARG_DST},
+                  [&] { return forward_desc(bias, adding(adds)); });
   }
-  Kernel data_kernel() const {
-    return kernel(4, [&] { return backward_desc<dnnl::convolution_backward_data>(arithmetic_); });
+  // The same with the whole epilogue, if that takes no slower kernel. oneDNN's bounds turn a NaN
+  // into a number, as they do in stock MXNet, so training does without.
+  Found whole_kernel(const Tensor& y, const Epilogue& e) const {
+    if (!forward_only_ || y.dtype != arithmetic_ || !(e.addend || e.bounds)) return nullptr;
+    const Shape key{1, e.bias != nullptr, bool(e.addend), read<int32_t>(&e.bounds.low),
+                    read<int32_t>(&e.bounds.high)};
+    std::vector<int> arguments{DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_BIAS, DNNL_ARG_DST};
+    if (e.addend) arguments.push_back(kAddend);
+    const Found whole = kernel(key, arguments, [&] {
+      dnnl::post_ops after;
+      if (e.addend) after.append_binary(dnnl::algorithm::binary_add, output());
+      if (e.bounds)
+        after.append_eltwise(dnnl::algorithm::eltwise_clip, e.bounds.low, e.bounds.high);
+      return forward_desc(e.bias, after);
+    });
+    return whole && whole->name == plain_forward_->name ? whole : nullptr;
   }
-  Kernel weight_kernel() const {
-    return kernel(5, [&] { return backward_desc<dnnl::convolution_backward_weights>(kF32); });
+  Found data_kernel() const {
+    return kernel({2}, {DNNL_ARG_DIFF_DST, DNNL_ARG_WEIGHTS, DNNL_ARG_DIFF_SRC},
+                  [&] { return backward_desc<dnnl::convolution_backward_data>(arithmetic_); });
+  }
+  Found weight_kernel() const {
+    return kernel({3}, {DNNL_ARG_SRC, DNNL_ARG_DIFF_DST, DNNL_ARG_DIFF_WEIGHTS},
+                  [&] { return backward_desc<dnnl::convolution_backward_weights>(kF32); });
   }
 
   ConvShape s_;
   int dtype_, arithmetic_, first_axis_;
   bool forward_only_;
+  Found plain_forward_;
 };
 
 // oneDNN 3.2 accepts the convolutions that this refuses, and then gives wrong sums or writes
@@ -323,20 +371,21 @@ bool onednn_matmul(ProductShape shape, const Matrices& a, const Matrices& b, con
   };
   const Shape key{shape.batch,  shape.m,    shape.n, shape.k, a.transposed,
                   b.transposed, arithmetic, result,  adds,    epilogue.bias != nullptr};
-  const Kernel kernel = cached_kernel(bytes_of(key), [&] {
-    return dnnl::matmul::primitive_desc(engine(),
-                                        layout(shape.m, shape.k, a.transposed, arithmetic),
-                                        layout(shape.k, shape.n, b.transposed, arithmetic),
-                                        epilogue.bias ? layout(1, shape.n, false, kF32) : Desc(),
-                                        layout(shape.m, shape.n, false, result), attributes(adds));
-  });
-  if (!kernel.usable(any_kernel)) return false;
+  const Found kernel = cached_kernel(
+      bytes_of(key), {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_BIAS, DNNL_ARG_DST}, [&] {
+        return dnnl::matmul::primitive_desc(
+            engine(), layout(shape.m, shape.k, a.transposed, arithmetic),
+            layout(shape.k, shape.n, b.transposed, arithmetic),
+            epilogue.bias ? layout(1, shape.n, false, kF32) : Desc(),
+            layout(shape.m, shape.n, false, result), attributes(adding(adds)));
+      });
+  if (!is_usable(kernel, any_kernel)) return false;
   produce(c, result, {nullptr, adds ? Tensor{} : epilogue.addend, epilogue.bounds},
           [&](void* sums) {
-            kernel.run({{DNNL_ARG_SRC, converted(a.tensor, arithmetic).data},
-                        {DNNL_ARG_WEIGHTS, converted(b.tensor, arithmetic).data},
-                        {DNNL_ARG_BIAS, epilogue.bias},
-                        {DNNL_ARG_DST, sums}});
+            kernel->run({{DNNL_ARG_SRC, converted(a.tensor, arithmetic).data},
+                         {DNNL_ARG_WEIGHTS, converted(b.tensor, arithmetic).data},
+                         {DNNL_ARG_BIAS, epilogue.bias},
+                         {DNNL_ARG_DST, sums}});
           });
   return true;
 }
