@@ -9,6 +9,7 @@ from .._policy.rules import Setting
 from .._policy.table import KINDS, Kind
 from .._warnings import warn_once
 from .cpu_gaps import fill_cpu_gaps
+from .cross_entropy import fuse_cross_entropy
 from .fusion import fuse
 from .graph import CAST, Graph, Node, Value
 from .layers import as_layers, use_native_layers
@@ -47,7 +48,7 @@ def plan(graph: Graph, target: Target, probe: Callable[[Graph], Graph] | None = 
             graph = channels_last(graph, on_gpu=True, carries=True, runs=cudnn_runs)
         return lower_for_gpu(graph)
     graph = channels_last(
-        graph,
+        fuse_cross_entropy(graph),
         on_gpu=False,
         carries=not policy or policy.channels_last,
         runs=lambda node: as_layers(node, target.training) is not None,

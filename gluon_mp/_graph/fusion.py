@@ -12,14 +12,14 @@ Pattern = Callable[[Node, list[Node | None]], Value | None]
 _MOVEMENTS = frozenset({CAST, "concat", "nearest", "pad", "slice", "transpose"})
 #: Layers that read and write any dtype, and compute in fp32 between.
 _ANY_DTYPE = _MOVEMENTS | {
-    "adaptive_pool", "affine", "average_pool", "bilinear", "binary", "clip", "div_sqrt_dim",
-    "dropout", "embedding", "gelu", "layer_norm", "leaky_relu", "relu", "sigmoid", "softmax",
-    "tanh",
+    "adaptive_pool", "affine", "average_pool", "bilinear", "binary", "clip", "cross_entropy",
+    "div_sqrt_dim", "dropout", "embedding", "gelu", "layer_norm", "leaky_relu", "relu", "sigmoid",
+    "softmax", "tanh",
 }  # fmt: skip
 
 
 def fuse(graph: Graph) -> Graph:
-    for pattern in (_no_op, _cast_in, _cast_out, _residual, _bounds, _folded_norm):
+    for pattern in (_no_op, _cast_in, _cast_out, _residual, _bounds, _folded_norm, _centred):
         graph = _apply(graph, pattern)
     return graph
 
@@ -133,3 +133,14 @@ def _folded_norm(node: Node, producers: list[Node | None]) -> Value | None:
     if _is_bounded(producer) or "eps" in producer.attrs:
         return None
     return _joined(producer, node, node.inputs[1:], **node.attrs)
+
+
+def _centred(node: Node, producers: list[Node | None]) -> Value | None:
+    """A convolution's bias, which BatchNorm takes away with the mean: its gradient is zero."""
+    producer = producers[0]
+    if node.op != "batch_norm" or not node.attr("batch_statistics"):
+        return None
+    if not producer or producer.op != "convolution" or _is_bounded(producer):
+        return None
+    marked = producer.but(attrs={**producer.attrs, "bias_cancels": "1"})
+    return Value(node.but(inputs=[Value(marked), *node.inputs[1:]]))

@@ -53,6 +53,14 @@ def pad(mode):
     return op(lambda F, x: F.pad(x, mode=mode, pad_width=(0, 0, 0, 0, 1, 2, 3, 0)))
 
 
+def cross_entropy(shape, axis, **options):
+    def loss(F, x, y):
+        labels = y * 32  # fractions, and some outside the classes
+        return F.pick(F.log_softmax(x * 4, axis=axis), labels, axis=axis, **options)
+
+    return op(loss, shape, tuple(np.delete(shape, axis)))
+
+
 CASES = {
     "norm": layer(nn.BatchNorm),
     "norm, large": layer(nn.BatchNorm, (4, 264, 17, 19)),
@@ -95,6 +103,8 @@ CASES = {
     "both broadcast": op(lambda F, x, y: F.broadcast_sub(x, y), (3, 1, 2000), (1, 4, 1)),
     "fewer axes": op(lambda F, x, y: F.broadcast_add(y, x), ROWS, (27,)),
     "softmax": op(lambda F, x: F.softmax(x * 4), ROWS),
+    "cross-entropy, last axis": cross_entropy((5, 3, 77), -1),
+    "cross-entropy, pixels": cross_entropy((2, 21, 9, 15), 1, keepdims=True),
     "layer norm": layer(nn.LayerNorm, ROWS),
     "transposes": op(
         lambda F, x: [x.transpose(a) for a in [(0, 2, 1, 3, 4), (3, 0, 4, 2, 1), (0, 1, 4, 3, 2)]],
@@ -153,6 +163,27 @@ def test_batch_norm_keeps_its_precision_far_from_zero(dtype):
     net = on_half(lambda F, x, n: n(x), nn.BatchNorm())
     x = nd.round(exact((8, 5, 32, 32))) + 200
     assert_close(under_amp(initialize(net, x), [x], dtype), step(net, [x]), dtype)
+
+
+def test_a_bias_that_batch_norm_removes_has_no_gradient(dtype):
+    conv, x = nn.Conv2D(5, 1), exact(IMAGE)
+    net = initialize(Model(lambda F, x, c, n: n(c(x)), conv, nn.BatchNorm()), x)
+    assert np.abs(step(net, [x])[conv.bias.name]).max() < 1e-4
+    frozen = step(net, [x], train=False)
+    assert not under_amp(net, [x], dtype)[conv.bias.name].any()
+    assert_close(under_amp(net, [x], dtype, train=False), frozen, dtype)
+
+
+def test_bfloat16_results_round_to_nearest_even_and_keep_every_nan():
+    upper = np.array([0x3F80, 0x3F81, 0xBF81, 0x7F7F, 0x7FFF, 0xFFFF], "uint32")
+    lower = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], "uint32")
+    values = (upper[:, None] << 16 | lower).ravel().view("float32")
+    norm, x = nn.BatchNorm(), nd.zeros((2, values.size))
+    net = initialize(on_half(lambda F, x, n: n(x), norm), x)
+    norm.running_mean.set_data(x[0])
+    norm.beta.set_data(nd.array(values))
+    amp.init("bfloat16")
+    np.testing.assert_array_equal(floats(net(x))[0], floats(gluon_mp.array(values, "bfloat16")))
 
 
 @pytest.mark.parametrize("case", ["norm, ReLU", "max pool", "relu", "clip", "softmax", "gelu"])

@@ -1,5 +1,5 @@
 // Eight fp32 lanes, loaded from and stored to fp32, bfloat16 or float16 memory.
-// This is the only file that depends on the instruction set of the build.
+// Only this file and pair.h use instructions that depend on the build.
 #pragma once
 
 #include <immintrin.h>
@@ -31,6 +31,13 @@ void with_type(int dtype, F&& f) {
   if (dtype == kBF16) return f(BF16{});
   if (dtype == kF16) return f(F16{});
   throw std::invalid_argument("the native core takes float32, float16 and bfloat16 only");
+}
+
+// The same for a kernel that only 16-bit tensors reach.
+template <class F>
+void with_half(int dtype, F&& f) {
+  if (dtype == kF32) throw std::invalid_argument("a 16-bit kernel was given float32");
+  dtype == kBF16 ? f(BF16{}) : f(F16{});
 }
 
 constexpr int kLanes = 8;
@@ -128,11 +135,11 @@ GMP_INLINE void store(BF16* p, Vec v) { store_bits(p, bf16_bits(v) >> 16); }
 
 // Two adjacent vectors, which for bfloat16 share the work of packing.
 template <class T>
-GMP_INLINE void store_pair(T* p, Vec first, Vec second) {
+GMP_INLINE void store_two(T* p, Vec first, Vec second) {
   store(p, first), store(p + kLanes, second);
 }
 #ifdef __AVX2__
-GMP_INLINE void store_pair(BF16* p, Vec first, Vec second) {
+GMP_INLINE void store_two(BF16* p, Vec first, Vec second) {
   const __m256i packed =
       _mm256_packus_epi32(__m256i(bf16_bits(first) >> 16), __m256i(bf16_bits(second) >> 16));
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm256_permute4x64_epi64(packed, 0xd8));
@@ -173,10 +180,10 @@ GMP_INLINE void store_exact(BF16* p, Vec v, int64_t n) {
 }
 
 // Calls f(offset, lanes) over [0, n). Whole vectors get their own copy of f, free of tail checks.
-template <class F>
+template <class F, int Lanes = kLanes>
 __attribute__((flatten, noinline)) void for_lanes(int64_t n, const F f) {
   int64_t i = 0;
-  for (; i + kLanes <= n; i += kLanes) f(i, int64_t{kLanes});
+  for (; i + Lanes <= n; i += Lanes) f(i, int64_t{Lanes});
   if (i < n) f(i, n - i);
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "core/tensor.h"
+#include "pair.h"
 
 namespace gmp {
 
@@ -37,6 +38,8 @@ struct Bounds {
   GMP_INLINE Vec pass(Vec v, Vec gradient) const {
     return Vec(Ints(gradient) & ~((v < lowest_passed) | (v > high)));
   }
+  GMP_INLINE Pair apply(Pair v) const { return {apply(v.a), apply(v.b)}; }
+  GMP_INLINE Pair pass(Pair v, Pair g) const { return {pass(v.a, g.a), pass(v.b, g.b)}; }
 };
 
 using Tensors = std::vector<Tensor>;

@@ -18,7 +18,7 @@ GMP_INLINE void narrow(const float* from, i64 n, T* to) {
   i64 i = 0;
   if (!Add)
     for (; i + 2 * kLanes <= n; i += 2 * kLanes)
-      store_pair(to + i, load(from + i), load(from + i + kLanes));
+      store_two(to + i, load(from + i), load(from + i + kLanes));
   for (; i < n; i += kLanes) {
     const Vec v = load(from + i, n - i);
     store(to + i, Add ? v + load(to + i, n - i) : v, n - i);

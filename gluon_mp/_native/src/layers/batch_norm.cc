@@ -27,9 +27,9 @@ class BatchNorm : public Layer {
   bool is_cheap() const override { return !has_residual_; }
 
   void forward(const Tensors& in, const Tensor& out) override {
-    const ChannelRows rows(out.shape);
     with_type(out.dtype, [&](auto tag) {
       using T = decltype(tag);
+      const ChannelRows<T> rows(out.shape);
       if (!repeated) find_coefficients<T>(rows, in);
       rows.each([before = before_bounds<T>(in), bounds = bounds_, y = out.as<T>()](
                     i64 at, i64 c, i64 m) { store(y + at, bounds.apply(before(at, c, m)), m); });
@@ -48,12 +48,13 @@ class BatchNorm : public Layer {
     const T *x, *residual;
     const float *mean, *scale, *shift;
 
-    GMP_INLINE Vec centred(i64 at, i64 c, i64 m) const {
-      return load(x + at, m) - load(mean + c, m);
+    GMP_INLINE Pair centred(i64 at, i64 c, i64 m) const {
+      return load_pair(x + at, m) - load_pair(mean + c);
     }
-    GMP_INLINE Vec operator()(i64 at, i64 c, i64 m) const {
-      const Vec v = centred(at, c, m) * load(scale + c, m) + load(shift + c, m);
-      return residual ? v + load(residual + at, m) : v;
+    GMP_INLINE Pair operator()(i64 at, i64 c, i64 m) const {
+      Pair v = centred(at, c, m) * load_pair(scale + c) + load_pair(shift + c);
+      if (residual) v = v + load_pair(residual + at, m);
+      return v;
     }
   };
   template <class T>
@@ -63,7 +64,7 @@ class BatchNorm : public Layer {
   }
 
   template <class T>
-  void find_coefficients(const ChannelRows& rows, const Tensors& in) {
+  void find_coefficients(const ChannelRows<T>& rows, const Tensors& in) {
     std::vector<float> mean = floats_of(in[kMean]), variance = floats_of(in[kVariance]);
     const i64 channels = mean.size(), size = in[kData].size();
     if (batch_statistics_ && size > 0) {
@@ -71,10 +72,10 @@ class BatchNorm : public Layer {
       std::vector<float> pixel(channels);
       in[kData].read(size / channels / 3 * channels, channels, pixel.data());
       const auto pivots = rows.repeat([&](i64 c) { return pixel[c]; });
-      const auto sums =
-          rows.sums<2>([x = in[kData].as<T>(), pivot = pivots.data()](i64 at, i64 c, i64 m) {
-            const Vec v = load(x + at, m) - load(pivot + c, m);
-            return std::array{v, v * v};
+      const auto sums = rows.template sums<2>(
+          [x = in[kData].as<T>(), pivot = pivots.data()](i64 at, i64 c, i64 m, auto add) {
+            const Pair v = load_pair(x + at, m) - load_pair(pivot + c);
+            add(0, v), add(1, v * v);
           });
       const std::vector<float> old_mean = mean, old_variance = variance;
       for (i64 c = 0; c < channels; ++c) {
@@ -92,15 +93,19 @@ class BatchNorm : public Layer {
       }
     }
     const std::vector<float> gamma = floats_of(in[kGamma]), beta = floats_of(in[kBeta]);
+    inverse_.resize(channels), factor_.resize(channels);
+    for (i64 c = 0; c < channels; ++c) {
+      inverse_[c] = 1 / std::sqrt(variance[c] + eps_);
+      factor_[c] = inverse_[c] * (fix_gamma_ ? 1 : gamma[c]);
+    }
     mean_ = rows.repeat([&](i64 c) { return mean[c]; });
-    inverse_ = rows.repeat([&](i64 c) { return 1 / std::sqrt(variance[c] + eps_); });
-    scale_ = rows.repeat([&](i64 c) { return inverse_[c] * (fix_gamma_ ? 1 : gamma[c]); });
+    scale_ = rows.repeat([&](i64 c) { return factor_[c]; });
     shift_ = rows.repeat([&](i64 c) { return beta[c]; });
   }
 
   template <class T>
   void backward_as(const Tensors& in, const Tensor& gradient, Gradients& gradients) {
-    const ChannelRows rows(gradient.shape);
+    const ChannelRows<T> rows(gradient.shape);
     const BeforeBounds<T> before = before_bounds<T>(in);
     // The first pass leaves the gradient before the bounds, which is also the residual's.
     const bool bounded = bool(bounds_), in_place = gradient.owner.use_count() == 1;
@@ -109,12 +114,12 @@ class BatchNorm : public Layer {
     const Tensor& passed = fresh ? fresh : gradient;
     std::array<std::vector<double>, 2> sums;
     if (bounded || batch_statistics_ || gradients.wanted(kGamma) || gradients.wanted(kBeta))
-      sums = rows.sums<2>([before, bounded, bounds = bounds_, dy = gradient.as<T>(),
-                           to = passed.as<T>()](i64 at, i64 c, i64 m) {
-        Vec g = load(dy + at, m);
-        const Vec centred = before.centred(at, c, m);
+      sums = rows.template sums<2>([before, bounded, bounds = bounds_, dy = gradient.as<T>(),
+                                    to = passed.as<T>()](i64 at, i64 c, i64 m, auto add) {
+        Pair g = load_pair(dy + at, m);
+        const Pair centred = before.centred(at, c, m);
         if (bounded) store_exact(to + at, g = bounds.pass(before(at, c, m), g), m);
-        return std::array{g, g * centred};
+        add(0, g), add(1, g * centred);
       });
     write_each(gradients.target(kBeta), [&](i64 c) { return sums[0][c]; });
     write_each(gradients.target(kGamma),
@@ -124,15 +129,16 @@ class BatchNorm : public Layer {
     if (const Target dx = shared ? gradients.target(kData) : gradients.target(kData, passed)) {
       const double count = gradient.size() / gradient.shape.back();
       const auto offsets = rows.repeat(
-          [&](i64 c) { return batch_statistics_ ? -scale_[c] * sums[0][c] / count : 0; });
+          [&](i64 c) { return batch_statistics_ ? -factor_[c] * sums[0][c] / count : 0; });
       const auto slopes = rows.repeat([&](i64 c) {
-        return batch_statistics_ ? -scale_[c] * inverse_[c] * inverse_[c] * sums[1][c] / count : 0;
+        return batch_statistics_ ? -factor_[c] * inverse_[c] * inverse_[c] * sums[1][c] / count : 0;
       });
       rows.each([before, g = passed.as<T>(), to = dx.tensor.as<T>(), add = dx.add,
                  offset = offsets.data(), slope = slopes.data()](i64 at, i64 c, i64 m) {
-        const Vec v = load(g + at, m) * load(before.scale + c, m) +
-                      (before.centred(at, c, m) * load(slope + c, m) + load(offset + c, m));
-        store(to + at, add ? v + load(to + at, m) : v, m);
+        Pair v = load_pair(g + at, m) * load_pair(before.scale + c) +
+                 (before.centred(at, c, m) * load_pair(slope + c) + load_pair(offset + c));
+        if (add) v = v + load_pair(to + at, m);
+        store(to + at, v, m);
       });
     }
     gradients.give(kResidual, passed);
@@ -141,7 +147,8 @@ class BatchNorm : public Layer {
   Bounds bounds_;
   float eps_, momentum_;
   bool fix_gamma_, batch_statistics_, has_residual_ = false;
-  std::vector<float> mean_, inverse_, scale_, shift_;  // each repeated along a row
+  std::vector<float> inverse_, factor_;      // 1 / deviation, and that times gamma
+  std::vector<float> mean_, scale_, shift_;  // each repeated along a row
 };
 
 const Register<BatchNorm> batch_norm("batch_norm");

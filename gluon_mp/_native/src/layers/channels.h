@@ -8,64 +8,78 @@
 
 namespace gmp {
 
-// Several pixels are joined into one row, so that any channel count fills whole vectors.
+// Several pixels are joined into one row, so that any channel count fills whole pairs.
+template <class T>
 class ChannelRows {
  public:
   explicit ChannelRows(const Shape& shape) : channels_(shape.back()), size_(product(shape)) {
     length_ = std::max<i64>(channels_, 1);
-    while (length_ < 256 || (length_ % kLanes && length_ < kChunk)) length_ *= 2;
-    rows_ = ceil_div(size_, length_);
+    while (length_ < 512 || (length_ % kPairLanes && length_ < 2 * kChunk)) length_ *= 2;
+    rows_ = ceil_div(size_, length_), padded_ = round_up(length_, kPairLanes);
   }
 
-  // A value for each channel, repeated along a row.
+  // A value for each channel, repeated along a row, to be loaded in pairs.
   template <class F>
   std::vector<float> repeat(F&& value) const {
-    std::vector<float> row(length_);
-    for (i64 c = 0; c < length_; ++c) row[c] = c < channels_ ? value(c) : row[c - channels_];
+    std::vector<float> row(padded_);
+    for (i64 c = 0; c < channels_; ++c) {
+      const float each = value(c);
+      for (i64 at = c; at < length_; at += channels_) row[paired<T>(at)] = each;
+    }
     return row;
   }
 
-  // Calls f(offset, column, lanes) for every vector.
+  // Calls f(offset, column, lanes) for every pair.
   template <class F>
   void each(const F& f) const {
     parallel_parts(rows_, length_, [&](i64 begin, i64 end, i64) {
       for (i64 at = begin * length_; at < end * length_; at += length_)
-        for_lanes(std::min(length_, size_ - at), [f, at](i64 i, i64 m) { f(at + i, i, m); });
+        for_pairs(std::min(length_, size_ - at), [f, at](i64 i, i64 m) { f(at + i, i, m); });
     });
   }
 
-  // Sums, for each channel, the N vectors that f(offset, column, lanes) returns. Short runs are
-  // summed in fp32 and the runs in double, so that the error does not grow with the batch.
+  // Sums, for each channel, the N pairs that f(offset, column, lanes, add) gives to add(k, pair).
+  // Short runs are summed in fp32 and the runs in double, so that the error does not grow with the
+  // batch.
   template <int N, class F>
   std::array<std::vector<double>, N> sums(const F& f) const {
     constexpr i64 kRun = 256;
-    const i64 parts = part_count(rows_, length_), length = length_;
-    const Scratch runs(N * length, parts);
-    std::vector<double> totals(parts * N * length);
-    parallel_parts(rows_, length, [&](i64 begin, i64 end, i64 part) {
+    const i64 parts = part_count(rows_, length_), padded = padded_;
+    const Scratch runs(N * padded, parts);
+    std::vector<double> totals(parts * N * padded);
+    parallel_parts(rows_, length_, [&](i64 begin, i64 end, i64 part) {
       float* run = runs[part];
       for (i64 row = begin; row < end;) {
-        std::fill_n(run, N * length, 0.f);
+        std::fill_n(run, N * padded, 0.f);
         for (const i64 last = std::min(end, row + kRun); row < last; ++row)
-          for_lanes(std::min(length, size_ - row * length),
-                    [f, run, length, at = row * length](i64 i, i64 m) {
-                      const std::array<Vec, N> terms = f(at + i, i, m);
-#pragma GCC unroll 2
-                      for (int k = 0; k < N; ++k)
-                        store(run + k * length + i, load(run + k * length + i, m) + terms[k], m);
+          for_pairs(std::min(length_, size_ - row * length_),
+                    [f, run, padded, at = row * length_](i64 i, i64 m) {
+                      f(at + i, i, m, [=](int k, Pair term) {
+                        float* sum = run + k * padded + i;
+                        store(sum, load_pair(sum) + first_lanes(term, m));
+                      });
                     });
-        for (i64 i = 0; i < N * length; ++i) totals[part * N * length + i] += run[i];
+        for (i64 i = 0; i < N * padded; ++i) totals[part * N * padded + i] += run[i];
       }
     });
     std::array<std::vector<double>, N> result;
     result.fill(std::vector<double>(channels_));
-    for (size_t at = 0; channels_ && at < totals.size(); at += channels_)
-      for (i64 c = 0; c < channels_; ++c) result[at / length % N][c] += totals[at + c];
+    for (i64 row = 0; channels_ && row < parts * N; ++row)
+      for (i64 at = 0; at < length_; at += channels_)
+        for (i64 c = 0; c < channels_; ++c)
+          result[row % N][c] += totals[row * padded + paired<T>(at + c)];
     return result;
   }
 
  private:
-  i64 channels_, size_, length_, rows_;
+  GMP_INLINE static Pair first_lanes(Pair v, i64 n) {
+    if (n >= kPairLanes) return v;
+    float lanes[kPairLanes] = {};
+    for (i64 i = 0; i < n; ++i) lanes[paired<T>(i)] = 1;
+    return v * load_pair(lanes);
+  }
+
+  i64 channels_, size_, length_, rows_, padded_;
 };
 
 inline std::vector<float> floats_of(const Tensor& tensor) {

@@ -1,45 +1,270 @@
-// Depthwise convolution, vectorised over the channels.
+// Depthwise convolution, sixteen channels at a time. A patch of the image is widened once, with its
+// padding, so that each tap is then one multiply-add at a fixed distance.
 #include "core/parallel.h"
 #include "math/windows.h"
+#include "pair.h"
 
 namespace gmp {
 namespace {
 
-// One tap along one row of windows: where it stays inside the image, and what it reads there.
-struct Span {
-  i64 begin, end;
-  i64 source;  // of the row's first window, which may itself lie in the padding
-  i64 index;
+// Windows or taps that are summed at once: their pairs fill twelve of AVX2's sixteen registers.
+constexpr int kAtOnce = 6;
+// A patch, and the part of the image that it comes from, stay within the L2 cache.
+constexpr i64 kPatchPixels = 1024, kPatchElements = 32 << 10;
+
+// Calls f with a constant that is `count`, from 1 to kAtOnce.
+template <int Count = kAtOnce, class F>
+GMP_INLINE void with_count(i64 count, F&& f) {
+  if constexpr (Count > 1)
+    if (count < Count) return with_count<Count - 1>(count, f);
+  f(std::integral_constant<int, Count>());
+}
+
+// Calls f with the channels that are left, which for a whole block is a constant.
+template <class F>
+void with_lanes(i64 left, F&& f) {
+  left >= kPairLanes ? f(std::integral_constant<i64, kPairLanes>()) : f(left);
+}
+
+// A block of channels takes a little of every pixel, which the CPU's prefetcher cannot follow. So
+// each block asks, in order, for its share of the pixels that the next patch will need.
+template <class T>
+class Ahead {
+ public:
+  Ahead(const Tensor& tensor, i64 first_pixel, i64 pixels, i64 channel)
+      : at_(uintptr_t(tensor.data) +
+            (first_pixel * tensor.shape.back() + channel * pixels) * sizeof(T)) {}
+  GMP_INLINE void step(i64 pixels = 1) {
+    __builtin_prefetch(reinterpret_cast<const void*>(at_), 0, 2);
+    at_ += pixels * kPairLanes * sizeof(T);
+  }
+
+ private:
+  uintptr_t at_;
 };
 
-void find_spans(const Windows& windows, i64 row, std::vector<Span>& spans) {
-  spans.clear();
-  Windows::Pixel p = windows.pixel(row * windows.grid[2]);
-  const i64 step = windows.read_step[2];
-  for (const Windows::Tap& tap : windows.taps) {
-    const i64 begin = p.at[2] = std::max<i64>(0, ceil_div(-tap.offset[2], step));
-    const i64 end = std::min(windows.grid[2], ceil_div(windows.read_size[2] - tap.offset[2], step));
-    const i64 source = windows.source(p, tap);
-    if (begin < end && source >= 0) spans.push_back({begin, end, source - begin * step, tap.index});
+// The grid, cut into bands of rows, and the box of the image that a band reads.
+class Patches {
+ public:
+  Patches(const Windows& windows, i64 channels) : w_(windows) {
+    Triple high{};
+    for (const Windows::Tap& tap : windows.taps) {
+      const auto [begin, end] = windows.reach(tap);
+      if (volume({end[0] - begin[0], end[1] - begin[1], end[2] - begin[2]}) == 0) continue;
+      for (int axis = 0; axis < 3; ++axis) {
+        const i64 offset = tap.offset[axis];
+        low_[axis] = taps.empty() ? offset : std::min(low_[axis], offset);
+        high[axis] = taps.empty() ? offset : std::max(high[axis], offset);
+      }
+      taps.push_back(tap);
+    }
+    for (int axis = 0; axis < 3; ++axis) size_[axis] = high[axis] - low_[axis] + 1;
+    size_[2] += (w_.grid[2] - 1) * w_.read_step[2];
+    // A band is at least as tall as its overlap with the next one.
+    const i64 most = std::max(
+        std::min(kPatchPixels, kPatchElements / channels) / (size_[0] * size_[2]) - size_[1],
+        size_[1]);
+    bands_ = ceil_div(w_.grid[1], ceil_div(most, w_.read_step[1]));
+    rows = ceil_div(w_.grid[1], bands_);
+    bands_ = ceil_div(w_.grid[1], rows);
+    size_[1] += (rows - 1) * w_.read_step[1];
+    for (const Windows::Tap& tap : taps) {
+      const auto at = [&](int axis) { return tap.offset[axis] - low_[axis]; };
+      distances.push_back(((at(0) * size_[1] + at(1)) * size_[2] + at(2)) * kPairLanes);
+    }
+  }
+
+  i64 count() const { return w_.batch * w_.grid[0] * bands_; }
+  i64 floats() const { return volume(size_) * kPairLanes; }
+  Windows::Pixel corner(i64 patch) const {
+    return {patch / bands_ / w_.grid[0], {patch / bands_ % w_.grid[0], patch % bands_ * rows, 0}};
+  }
+  i64 rows_of(i64 patch) const { return std::min(rows, w_.grid[1] - corner(patch).at[1]); }
+  // Distances in a patch from one window to the next, downwards and sideways.
+  i64 down() const { return w_.read_step[1] * size_[2] * kPairLanes; }
+  i64 across() const { return w_.read_step[2] * kPairLanes; }
+
+  // Widens the n channels from c on.
+  template <class T, class Lanes>
+  void widen(i64 patch, const Tensor& tensor, i64 c, Lanes n, float* to) const {
+    const T* image = tensor.as<T>() + c;
+    const i64 stride = tensor.shape.back();
+    Windows::Pixel next = corner(patch + 1);
+    for (int axis = 0; axis < 2; ++axis) next.at[axis] *= w_.read_step[axis];
+    const i64 first_line =
+        (next.image * w_.read_size[0] + next.at[0]) * w_.read_size[1] + next.at[1];
+    Ahead<T> ahead(tensor, first_line * w_.read_size[2],
+                   std::min(size_[1], w_.read_size[1]) * w_.read_size[2], c);
+    const i64 length = size_[2], begin = std::clamp<i64>(-low_[2], 0, length);
+    const i64 end = std::clamp(w_.read_size[2] - low_[2], begin, length), left = low_[2];
+    const Windows::Pixel p = corner(patch);
+    for (i64 deep = 0; deep < size_[0]; ++deep)
+      for (i64 line = 0; line < size_[1]; ++line, to += length * kPairLanes) {
+        const i64 first = w_.source(p, {{low_[0] + deep, low_[1] + line, 0}, 0, 0});
+        i64 x = 0;
+        for (; x < (first < 0 ? length : begin); ++x) store(to + x * kPairLanes, Pair{});
+        for (; x < end; ++x) {
+          ahead.step();
+          store(to + x * kPairLanes, load_pair(image + (first + left + x) * stride, n));
+        }
+        for (; x < length; ++x) store(to + x * kPairLanes, Pair{});
+      }
+  }
+
+  std::vector<Windows::Tap> taps;  // those that reach the image
+  Shape distances;                 // of each, in a patch, from its window's corner
+  i64 rows;
+
+ private:
+  const Windows& w_;
+  Triple low_{}, size_;
+  i64 bands_;
+};
+
+// One block of channels of the output.
+template <class T>
+struct Output {
+  T* values;
+  const T* addend;
+  const float* bias;  // and after it, the taps
+  Bounds bounds;
+  bool is_plain;
+  i64 step;
+};
+
+template <int Count, class T, class Lanes>
+__attribute__((noinline)) void sum_windows(const Patches& patches, const float* from, i64 times,
+                                           const Output<T>& output, i64 at, Lanes n) {
+  const Output<T> out = output;
+  const i64 across = patches.across(), *distances = patches.distances.data(),
+            taps = patches.distances.size();
+  for (; times > 0; --times, from += Count * across) {
+    Pair total[Count] = {};
+    for (i64 tap = 0; tap < taps; ++tap) {
+      const Pair weight = load_pair(out.bias + (tap + 1) * kPairLanes);
+      const float* pixel = from + distances[tap];
+#pragma GCC unroll 6
+      for (int i = 0; i < Count; ++i) total[i] = total[i] + weight * load_pair(pixel + i * across);
+    }
+    if (!out.is_plain) {
+#pragma GCC unroll 6
+      for (int i = 0; i < Count; ++i) {
+        total[i] = total[i] + load_pair(out.bias);
+        if (out.addend) total[i] = total[i] + load_pair(out.addend + at + i * out.step, n);
+        total[i] = out.bounds.apply(total[i]);
+      }
+    }
+#pragma GCC unroll 6
+    for (int i = 0; i < Count; ++i, at += out.step) store(out.values + at, total[i], n);
   }
 }
 
-// Sums every tap for `Count` adjacent windows, which share each load of the weights.
-template <int Count, class T>
-void sum_windows(const std::vector<Span>& spans, i64 x, const T* in, i64 step, const float* weight,
-                 i64 channels, float* sums) {
-  for_lanes(channels, [&, in, weight, sums, x, step, channels](i64 c, i64 m) {
-    Vec total[Count] = {};
-    for (const Span& span : spans) {
-      if (Count == 1 && (x < span.begin || x >= span.end)) continue;
-      const Vec w = load(weight + span.index * channels + c, m);
-      const T* from = in + (span.source + x * step) * channels + c;
-#pragma GCC unroll 8
-      for (int i = 0; i < Count; ++i) total[i] += w * load(from + i * step * channels, m);
+template <class T>
+void convolve(const Windows& windows, const Tensor& in, const Tensor& weight, const Tensor& out,
+              const Epilogue& epilogue) {
+  const Patches patches(windows, in.shape.back());
+  const i64 channels = in.shape.back(), blocks = ceil_div(channels, kPairLanes);
+  const i64 length = windows.grid[2], taps = patches.taps.size();
+  // For each block of channels: its bias, and then its taps.
+  std::vector<float> factors(blocks * (taps + 1) * kPairLanes);
+  for (i64 c = 0; c < channels; c += kPairLanes) {
+    float* to = &factors[c * (taps + 1)];
+    for (i64 i = 0; epilogue.bias && i < std::min<i64>(kPairLanes, channels - c); ++i)
+      to[paired<T>(i)] = epilogue.bias[c + i];
+    for (const Windows::Tap& tap : patches.taps)
+      store(to += kPairLanes, load_pair(weight.as<T>() + tap.index * channels + c, channels - c));
+  }
+  const Scratch memory(patches.floats());
+  const i64 cost = patches.rows * length * kPairLanes, step = windows.write_step[2] * channels;
+  // A row's windows are shared evenly among runs of two lengths.
+  const i64 runs = ceil_div(length, kAtOnce), run = length / runs, long_runs = length % runs;
+  const bool is_plain = !epilogue.bias && !epilogue.addend && !epilogue.bounds;
+  parallel_parts(patches.count() * blocks, cost, [&](i64 begin, i64 end, i64 part) {
+    for (i64 task = begin; task < end; ++task) {
+      const i64 patch = task / blocks, c = task % blocks * kPairLanes;
+      const Output<T> output{
+          out.as<T>(), epilogue.addend.as<T>(), &factors[c * (taps + 1)], epilogue.bounds, is_plain,
+          step};
+      with_lanes(channels - c, [&](auto n) {
+        patches.widen<T>(patch, in, c, n, memory[part]);
+        Ahead<T> ahead(out, windows.destination(patches.corner(patch + 1)), patches.rows * length,
+                       c);
+        Windows::Pixel p = patches.corner(patch);
+        for (i64 row = 0, rows = patches.rows_of(patch); row < rows; ++row, ++p.at[1]) {
+          for (i64 x = 0; x < length; x += 2) ahead.step(2);
+          const auto sum = [&](i64 x, i64 count, i64 times) {
+            with_count(count, [&](auto known) {
+              sum_windows<known>(patches,
+                                 memory[part] + row * patches.down() + x * patches.across(), times,
+                                 output, windows.destination(p) * channels + c + x * step, n);
+            });
+          };
+          if (long_runs) sum(0, run + 1, long_runs);
+          sum(long_runs * (run + 1), run, runs - long_runs);
+        }
+      });
     }
-#pragma GCC unroll 8
-    for (int i = 0; i < Count; ++i) store(sums + i * channels + c, total[i], m);
   });
+}
+
+// Adds to the sums of `Count` taps.
+template <int Count>
+void sum_taps(const Patches& patches, const float* patch, const i64* distances,
+              const float* gradient, i64 rows, i64 length, float* sums) {
+  Pair total[Count] = {};
+  const i64 across = patches.across();
+  for (i64 row = 0; row < rows; ++row) {
+    const float* from = patch + row * patches.down();
+    for (i64 x = 0; x < length; ++x, from += across, gradient += kPairLanes) {
+      const Pair g = load_pair(gradient);
+#pragma GCC unroll 6
+      for (int i = 0; i < Count; ++i) total[i] = total[i] + g * load_pair(from + distances[i]);
+    }
+  }
+#pragma GCC unroll 6
+  for (int i = 0; i < Count; ++i)
+    store(sums + i * kPairLanes, load_pair(sums + i * kPairLanes) + total[i]);
+}
+
+template <class T>
+void correlate(const Windows& windows, const Tensor& x, const Tensor& dy, const Tensor& dw) {
+  const Patches patches(windows, x.shape.back());
+  const i64 channels = x.shape.back(), blocks = ceil_div(channels, kPairLanes);
+  const i64 length = windows.grid[2], taps = patches.taps.size();
+  const i64 tasks = patches.count() * blocks, cost = patches.rows * length * kPairLanes;
+  const Scratch memory(patches.floats()), gradients(cost);
+  const Scratch sums(blocks * taps * kPairLanes, part_count(tasks, cost));
+  sums.clear();
+  parallel_parts(tasks, cost, [&](i64 begin, i64 end, i64 part) {
+    for (i64 task = begin; task < end; ++task) {
+      const i64 patch = task / blocks, c = task % blocks * kPairLanes,
+                rows = patches.rows_of(patch);
+      const i64 first = windows.destination(patches.corner(patch));
+      const T* from = dy.as<T>() + first * channels + c;
+      float* gradient = gradients[part];
+      with_lanes(channels - c, [&](auto n) {
+        patches.widen<T>(patch, x, c, n, memory[part]);
+        Ahead<T> ahead(dy, first + rows * length, rows * length, c);
+        for (i64 i = 0; i < rows * length; ++i) {
+          ahead.step();
+          store(gradient + i * kPairLanes, load_pair(from + i * channels, n));
+        }
+      });
+      for (i64 tap = 0, count; tap < taps; tap += count) {
+        count = ceil_div(taps - tap, ceil_div(taps - tap, kAtOnce));
+        with_count(count, [&](auto known) {
+          sum_taps<known>(patches, memory[part], &patches.distances[tap], gradient, rows, length,
+                          sums[part] + c * taps + tap * kPairLanes);
+        });
+      }
+    }
+  });
+  const float* total = sums.total();
+  clear(dw);
+  for (i64 tap = 0; tap < taps; ++tap)
+    for (i64 c = 0; c < channels; ++c)
+      dw.as()[patches.taps[tap].index * channels + c] =
+          total[(c / kPairLanes * taps + tap) * kPairLanes + paired<T>(c % kPairLanes)];
 }
 
 }  // namespace
@@ -47,79 +272,13 @@ void sum_windows(const std::vector<Span>& spans, i64 x, const T* in, i64 step, c
 void depthwise(const Windows& windows, const Tensor& in, const Tensor& weight, const Tensor& out,
                const Epilogue& epilogue) {
   if (windows.count() == 0) return;
-  const i64 channels = in.shape.back(), length = windows.grid[2], step = windows.read_step[2];
-  const Tensor wide = converted(weight, kF32);
-  const Scratch sums(8 * channels);
-  parallel_parts(windows.count() / length, length * channels, [&](i64 begin, i64 end, i64 part) {
-    std::vector<Span> spans;
-    for (i64 row = begin; row < end; ++row) {
-      find_spans(windows, row, spans);
-      i64 inner_begin = 0, inner_end = length;
-      for (const Span& span : spans) {
-        inner_begin = std::max(inner_begin, span.begin);
-        inner_end = std::min(inner_end, span.end);
-      }
-      const i64 first = windows.destination(windows.pixel(row * length));
-      for (i64 x = 0, count; x < length; x += count) {
-        const i64 room = x < inner_begin ? 0 : inner_end - x;
-        count = room >= 8 ? 8 : room >= 4 ? 4 : 1;
-        with_type(in.dtype, [&](auto tag) {
-          using T = decltype(tag);
-          const auto sum = count == 8   ? sum_windows<8, T>
-                           : count == 4 ? sum_windows<4, T>
-                                        : sum_windows<1, T>;
-          sum(spans, x, in.as<T>(), step, wide.as(), channels, sums[part]);
-        });
-        const i64 stride = windows.write_step[2] * channels;
-        epilogue.write_rows(sums[part], channels, count, channels, out,
-                            first * channels + x * stride, stride, 0);
-      }
-    }
-  });
+  with_half(in.dtype,
+            [&](auto tag) { convolve<decltype(tag)>(windows, in, weight, out, epilogue); });
 }
 
 void depthwise_weight_gradient(const Windows& windows, const Tensor& x, const Tensor& dy,
                                const Tensor& dw) {
-  constexpr int kVectors = 4;
-  const i64 channels = x.shape.back(), length = windows.grid[2], rows = windows.count() / length;
-  const i64 step = windows.read_step[2] * channels;
-  const Scratch sums(dw.size(), part_count(rows, length * channels)), wide(length * channels);
-  sums.clear();
-  parallel_parts(rows, length * channels, [&](i64 begin, i64 end, i64 part) {
-    std::vector<Span> spans;
-    for (i64 row = begin; row < end; ++row) {
-      find_spans(windows, row, spans);
-      const float* gradient = dy.peek(row * length * channels, length * channels, wide[part]);
-      with_type(x.dtype, [&](auto tag) {
-        for (const Span& span : spans) {
-          const auto* in = x.as<decltype(tag)>() + span.source * channels + span.begin * step;
-          const float* g = gradient + span.begin * channels;
-          const i64 n = span.end - span.begin;
-          float* to = sums[part] + span.index * channels;
-          i64 c = 0;
-          for (; c + kVectors * kLanes <= channels; c += kVectors * kLanes) {
-            Vec total[kVectors] = {};
-            for (i64 i = 0; i < n; ++i) {
-#pragma GCC unroll 4
-              for (int v = 0; v < kVectors; ++v)
-                total[v] +=
-                    load(in + i * step + c + v * kLanes) * load(g + i * channels + c + v * kLanes);
-            }
-#pragma GCC unroll 4
-            for (int v = 0; v < kVectors; ++v)
-              store(to + c + v * kLanes, load(to + c + v * kLanes) + total[v]);
-          }
-          for_lanes(channels - c, [&](i64 j, i64 m) {
-            Vec total = load(to + c + j, m);
-            for (i64 i = 0; i < n; ++i)
-              total += load(in + i * step + c + j, m) * load(g + i * channels + c + j, m);
-            store(to + c + j, total, m);
-          });
-        }
-      });
-    }
-  });
-  std::copy_n(sums.total(), dw.size(), dw.as());
+  with_half(x.dtype, [&](auto tag) { correlate<decltype(tag)>(windows, x, dy, dw); });
 }
 
 }  // namespace gmp

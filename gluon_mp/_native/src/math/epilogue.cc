@@ -16,7 +16,7 @@ void finish(const float* sums, i64 sums_stride, i64 rows, i64 n, const float* bi
       if (bias) a += load(bias + i), b += load(bias + i + kLanes);
       if (addend) a += load(addend + at + i), b += load(addend + at + i + kLanes);
       if (bounded) a = bounds.apply(a), b = bounds.apply(b);
-      store_pair(to + at + i, a, b);
+      store_two(to + at + i, a, b);
     }
     for (; i < n; i += kLanes) {
       Vec v = load(sums + i, n - i);

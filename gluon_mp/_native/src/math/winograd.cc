@@ -129,7 +129,7 @@ void transform_tiles(const Tiles& tiles, Range rows, const Tensor& image, Range 
                      const Planes& planes) {
   constexpr int kPixels = Transform::In * Transform::In;
   const i64 channels = image.shape.back();
-  with_type(image.dtype, [&](auto tag) {
+  with_half(image.dtype, [&](auto tag) {
     using T = decltype(tag);
     static const T padding[kBand] = {};
     const T* from[2][kPixels];
@@ -156,7 +156,7 @@ void transform_tiles(const Tiles& tiles, Range rows, const Tensor& image, Range 
 
 void transform_kernels(const Tensor& weight, Range in, Range out, const Planes& planes) {
   const i64 length = weight.shape.back();
-  with_type(weight.dtype, [&](auto tag) {
+  with_half(weight.dtype, [&](auto tag) {
     for (i64 c = 0; c < in.size; ++c)
       for_lanes(
           out.size, [taps = weight.as<decltype(tag)>() + (in.begin + c) * 9 * length + out.begin,
