@@ -46,9 +46,17 @@ def batch(size: int) -> None:
     print(f"batch {size}: {step * 1e3:.0f} ms a step, {resident_mib('VmHWM') - before:.0f} MiB")
 
 
+def compile_seconds(blocks: int) -> float:
+    net = network(blocks, 4)
+    net(nd.ones((2, 4, 4, 4)))  # Gluon's own tracing, which is quadratic, is over after this
+    return seconds(net, (2, 4, 4, 4))
+
+
 def layers(blocks: int) -> None:
-    first = statistics.median(seconds(network(blocks, 4), (2, 4, 4, 4)) for _ in range(3))
-    print(f"{3 * blocks} layers: {first * 1e3:.0f} ms to trace, compile and run once")
+    rounds = [(compile_seconds(blocks), compile_seconds(10 * blocks)) for _ in range(5)]
+    few, many = (statistics.median(side) * 1e3 for side in zip(*rounds, strict=True))
+    ratio = statistics.median(b / a for a, b in rounds)
+    print(f"{3 * blocks} and {30 * blocks} layers: {few:.0f} and {many:.0f} ms, {ratio:.1f}x")
 
 
 def shapes(count: int) -> None:
@@ -65,5 +73,5 @@ if __name__ == "__main__":
         gluon_mp.amp.init("bfloat16", layout_optimization=True)
         {"batch": batch, "layers": layers, "shapes": shapes}[sys.argv[1]](int(sys.argv[2]))
     else:
-        for part in ("batch 4", "batch 40", "layers 50", "layers 500", "shapes 1000"):
+        for part in ("batch 4", "batch 40", "layers 50", "shapes 1000"):
             subprocess.run([sys.executable, __file__, *part.split()], check=True)

@@ -9,7 +9,7 @@ from mxnet import nd
 
 from . import _dtypes
 from ._dtypes import BFLOAT16, FLOAT32, FLOATS
-from ._mxnet.arrays import History, dtype_of, history_of, invoke
+from ._mxnet.arrays import History, dtype_of, history_of, invoke, is_on_cpu
 from ._native import program
 
 
@@ -18,10 +18,6 @@ def _cast_program(dtype: str, ticket: bool) -> dict[str, str]:
     cast = program.Instruction("cast", "cast", dtype, [0], {})
     attrs = program.operator_attrs([cast], input_count=1, outputs=[1], trainable=[0])
     return program.with_ticket(attrs) if ticket else attrs
-
-
-def is_on_cpu(x: nd.NDArray) -> bool:
-    return x.context.device_type != "gpu"
 
 
 def is_native(x: nd.NDArray) -> bool:

@@ -32,12 +32,16 @@ def _fp32_types(node: Node) -> list[Type]:
     return [t._replace(dtype=FLOAT32) if t.dtype in HALVES else t for t in node.types]
 
 
+def narrow_statistics(layer: str) -> ValueError:
+    return ValueError(
+        f"{layer} has 16-bit running statistics, which MXNet's kernel cannot update. Cast the "
+        "model with gluon_mp.cast, which keeps them in float32."
+    )
+
+
 def _require_fp32_statistics(node: Node) -> None:
     if node.op in BATCH_NORMS and any(value.node.op == CAST for value in node.inputs[3:]):
-        raise ValueError(
-            f"{node.name} has 16-bit running statistics, which MXNet's kernel cannot update. Cast "
-            "the model with gluon_mp.cast, which keeps them in float32."
-        )
+        raise narrow_statistics(node.name)
 
 
 def lower_portable(graph: Graph) -> Graph:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
 
-from mxnet import nd
+from mxnet import Context, nd
 from mxnet import numpy as mxnp
 from mxnet.base import _LIB, check_call
 from mxnet.ndarray._internal import _imperative_invoke
@@ -19,6 +19,14 @@ def dtype_of(array: nd.NDArray) -> str:
     code = ctypes.c_int()
     check_call(_LIB.MXNDArrayGetDType(array.handle, ctypes.byref(code)))
     return _dtypes.NAMES.get(code.value, "unknown")
+
+
+def is_gpu(device: Context) -> bool:
+    return bool(device.device_type == "gpu")
+
+
+def is_on_cpu(array: nd.NDArray) -> bool:
+    return not is_gpu(array.context)
 
 
 def operator_handle(op: str) -> int:

@@ -10,7 +10,7 @@ from mxnet import nd
 from mxnet.base import _LIB
 from mxnet.gluon import Parameter
 
-from .arrays import address_of, dtype_of
+from .arrays import address_of, dtype_of, is_on_cpu
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ def track(param: Parameter, core: Callable[[], ctypes.CDLL | None]) -> None:
     is_sparse = param._stype != "default" or param._grad_stype != "default"
     dtype, wants_gradient = dtype_of(param._data[0]), param.grad_req != "null"
     entry = Tracked(weakref.ref(param), param._data, param._grad, dtype, wants_gradient, is_sparse)
-    on_cpu = [] if is_sparse else [x for x in param._data if x.context.device_type != "gpu"]
+    on_cpu = [] if is_sparse else [x for x in param._data if is_on_cpu(x)]
     library: Any = core() if on_cpu else None
     buffers = [(x, False) for x in on_cpu if library]
     if param.grad_req == "add":

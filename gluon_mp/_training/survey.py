@@ -8,7 +8,7 @@ from mxnet import nd
 
 from .._arrays import convert
 from .._dtypes import BFLOAT16, FLOAT32, HALVES
-from .._mxnet.arrays import dtype_of, invoke
+from .._mxnet.arrays import dtype_of, invoke, is_gpu
 from .._mxnet.half_parameters import copy_as
 from .._native.step import sum_of_squares
 
@@ -55,7 +55,7 @@ def fetch(vectors: list[nd.NDArray]) -> list[np.ndarray]:
 
 
 def _native_squares(grads: list[nd.NDArray], ctx: mx.Context) -> nd.NDArray | None:
-    if ctx.device_type == "gpu":
+    if is_gpu(ctx):
         return None
     try:
         return sum_of_squares(grads)

@@ -6,14 +6,15 @@ from typing import Any
 
 from mxnet import autograd, nd
 
-from .._arrays import convert, is_native, is_on_cpu
+from .._arrays import convert, is_native
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES
 from .._graph import symbols
 from .._graph.compiler import Lowering, Target, lower, plan, warn_of_fallback
 from .._graph.cpu_gaps import fill_cpu_gaps, has_cpu_gap
 from .._graph.graph import VARIABLE, Source
 from .._graph.layers import has_layer
-from .._mxnet.arrays import dtype_of
+from .._graph.stock import narrow_statistics
+from .._mxnet.arrays import dtype_of, is_on_cpu
 from .._mxnet.hooks import Call
 from .._native import program
 from .._policy.rules import Decision, Setting, decide, in_fp32, kind_of
@@ -106,10 +107,7 @@ def _run_stock(call: Call, decision: Decision, on_gpu: bool) -> list[nd.NDArray]
     """The operator in fp32 on rounded inputs, with rounded results; or a GPU's float16 kernel."""
     direct = on_gpu and call.op in GPU_KERNELS
     if call.op in BATCH_NORMS and any(dtype_of(x) in HALVES for x in call.inputs[3:]):
-        raise ValueError(
-            "this BatchNorm has 16-bit running statistics, which MXNet's kernel cannot update. "
-            "Cast the model with gluon_mp.cast, which keeps them in float32."
-        )
+        raise narrow_statistics("this BatchNorm")
     if decision.compute in HALVES and is_native(call.inputs[0]):
         warn_of_fallback(call.op)
     inputs = []

@@ -10,10 +10,9 @@ from typing import Any
 from mxnet import autograd, nd
 from mxnet.gluon import Block
 
-from .._arrays import is_on_cpu
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
 from .._mxnet import blocks
-from .._mxnet.arrays import invoke
+from .._mxnet.arrays import invoke, is_on_cpu
 from .._native import loader, machine
 from .._policy.levels import Policy, active_policy, set_active_policy
 from . import _handoff, _hooks, _scope, _setup

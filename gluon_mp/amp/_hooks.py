@@ -13,7 +13,7 @@ from mxnet.gluon import Block, HybridBlock, Parameter
 from .._dtypes import FLOAT32, HALVES
 from .._graph import marks
 from .._mxnet import bfloat16_arrays, half_parameters, hooks, parameters
-from .._mxnet.arrays import dtype_of
+from .._mxnet.arrays import dtype_of, is_on_cpu
 from .._mxnet.blocks import has_convolution
 from .._mxnet.patches import Patches, install_once, is_installed, remove_all
 from .._native import loader, program
@@ -156,7 +156,7 @@ def _backward(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _view(original: Original, x: nd.NDArray, *args: Any, **kwargs: Any) -> Any:
     """Views bypass the operator hook, and their backward kernels are stock's."""
     dtype = dtype_of(x) if autograd.is_recording() else FLOAT32
-    if dtype not in HALVES or x.context.device_type == "gpu" or not _handoff.wants_gradient(x):
+    if dtype not in HALVES or not is_on_cpu(x) or not _handoff.wants_gradient(x):
         return original(x, *args, **kwargs)
     return _handoff.cast(original(_handoff.cast(x, FLOAT32), *args, **kwargs), dtype)
 

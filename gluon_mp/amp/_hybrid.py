@@ -1,15 +1,17 @@
 """Compiles a hybridized Block for the inputs and the mode that it is called with."""
 
 import functools
+import gc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from mxnet import autograd, nd
 from mxnet.gluon import HybridBlock
 
-from .._arrays import guarded, is_on_cpu
+from .._arrays import guarded
 from .._dtypes import HALVES
 from .._graph import symbols
 from .._graph.compiler import Lowering, Target, lower, plan
@@ -17,7 +19,7 @@ from .._graph.export import exclude
 from .._graph.graph import VARIABLE, Graph, Source
 from .._graph.precision import LOSS_SCALE
 from .._graph.programs import would_be_added_to
-from .._mxnet.arrays import dtype_of
+from .._mxnet.arrays import dtype_of, is_on_cpu
 from .._mxnet.hooks import Traced
 from .._native import program
 from . import _handoff, _loss_heads, _scope
@@ -25,6 +27,16 @@ from ._export import ConvertedBlock
 
 #: Compiled forms kept for a Block. Most graphs need two: for training and for inference.
 _MOST_FORMS = 16
+
+
+class _Facts(NamedTuple):
+    """What a compiled form depends on, of one input."""
+
+    dtype: str
+    rank: int
+    is_parameter: bool
+    wants_gradient: bool
+    is_sparse: bool
 
 
 @dataclass
@@ -59,7 +71,7 @@ def run(traced: Traced, arrays: Sequence[nd.NDArray]) -> Any:
         setting = replace(setting, policy=conversion.policy)
     recording = autograd.is_recording()
     facts = tuple(_facts(x, recording) for x in arrays)
-    if not (setting.policy or observer or any(dtype in HALVES for dtype, *_ in facts)):
+    if not (setting.policy or observer or any(fact.dtype in HALVES for fact in facts)):
         return traced.run_stock(arrays)
     lowering = Lowering.GPU if on_gpu else Lowering.NATIVE if program.core() else Lowering.PORTABLE
     is_outermost = not blocks or blocks == [traced.block]
@@ -67,7 +79,9 @@ def run(traced: Traced, arrays: Sequence[nd.NDArray]) -> Any:
     compiled = _compiled(traced, arrays, facts, target)
     taps = recording and lowering is Lowering.NATIVE
     hand_over = _handoff.use if taps else lambda x: x if _handoff.parameter_of(x) else guarded(x)
-    arrays = [hand_over(x) if fact[3] else x for x, fact in zip(arrays, facts, strict=True)]
+    arrays = [
+        hand_over(x) if fact.wants_gradient else x for x, fact in zip(arrays, facts, strict=True)
+    ]
     scale = _loss_heads.scale_on
     inputs = [scale(arrays[0].context) if i is None else arrays[i] for i in compiled.positions]
     launch = functools.partial(traced.run, compiled.cached_op, inputs)
@@ -77,22 +91,22 @@ def run(traced: Traced, arrays: Sequence[nd.NDArray]) -> Any:
     return results
 
 
-def _facts(x: nd.NDArray, recording: bool) -> tuple[str, int, bool, bool, bool]:
-    """An input's dtype and rank, and whether it is a parameter, wants a gradient and is sparse."""
-    parameter = _handoff.parameter_of(x)
-    if parameter:
-        wants_gradient = recording and parameter.wants_gradient
-        return parameter.dtype, 0, True, wants_gradient, parameter.is_sparse
-    return (
-        dtype_of(x),
-        x.ndim,
-        False,
-        recording and _handoff.wants_gradient(x),
-        x.stype != "default",
-    )
+@functools.cache
+def _parameter_facts(dtype: str, wants_gradient: bool, is_sparse: bool) -> _Facts:
+    return _Facts(dtype, 0, True, wants_gradient, is_sparse)
 
 
-def _compiled(traced: Traced, arrays: Sequence[nd.NDArray], facts: Any, target: Target) -> Compiled:
+def _facts(x: nd.NDArray, recording: bool) -> _Facts:
+    known = _handoff.parameter_of(x)
+    if known:
+        return _parameter_facts(known.dtype, recording and known.wants_gradient, known.is_sparse)
+    wants_gradient = recording and _handoff.wants_gradient(x)
+    return _Facts(dtype_of(x), x.ndim, False, wants_gradient, x.stype != "default")
+
+
+def _compiled(
+    traced: Traced, arrays: Sequence[nd.NDArray], facts: tuple[_Facts, ...], target: Target
+) -> Compiled:
     forms = _forms.get(traced.block)
     if forms is None or forms.cached_op is not traced.cached_op:
         forms = _forms[traced.block] = _Forms(traced.cached_op)
@@ -109,11 +123,26 @@ def _compiled(traced: Traced, arrays: Sequence[nd.NDArray], facts: Any, target: 
     return compiled
 
 
-def _compile(traced: Traced, arrays: Sequence[nd.NDArray], facts: Any, target: Target) -> Compiled:
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """The passes make no cycles, and searching their nodes for some takes quadratic time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
+def _compile(
+    traced: Traced, arrays: Sequence[nd.NDArray], facts: tuple[_Facts, ...], target: Target
+) -> Compiled:
     names = traced.symbol.list_inputs()
     sources = {
-        name: Source(dtype, x.shape, *flags)
-        for name, x, (dtype, _, *flags) in zip(names, arrays, facts, strict=True)
+        name: Source(fact.dtype, x.shape, fact.is_parameter, fact.wants_gradient, fact.is_sparse)
+        for name, x, fact in zip(names, arrays, facts, strict=True)
     }
     graph, holds_sizes = symbols.read(traced.symbol, sources)
     if isinstance(traced.block, ConvertedBlock):

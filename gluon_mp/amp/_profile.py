@@ -11,7 +11,7 @@ from .._dtypes import HALVES
 from .._graph.compiler import Lowering
 from .._graph.graph import CAST, VARIABLE, Graph, Node
 from .._graph.stock import FALLBACK
-from .._mxnet.arrays import dtype_of
+from .._mxnet.arrays import dtype_of, is_on_cpu
 from .._mxnet.hooks import Call
 from .._native import program
 from . import _handoff, _scope
@@ -50,9 +50,7 @@ class Profiler(_scope.Observer):
         name, is_native = _scope.layer_name(call.op), any(t.op != CAST for t in ran)
         lowering = "native" if is_native else "stock"
         if dtype in HALVES and not is_native:
-            lowering = (
-                "gpu" if first.context.device_type == "gpu" else "fallback" if ran else "portable"
-            )
+            lowering = "gpu" if not is_on_cpu(first) else "fallback" if ran else "portable"
         moves = [t for t in ran if t.op in _MOVES and call.op not in _MOVES]
         own = max(seconds - sum(move.seconds for move in moves), 0)
         self.layers.append(Layer(name, call.op, dtype, "stock", lowering, own))

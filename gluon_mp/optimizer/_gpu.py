@@ -15,10 +15,6 @@ _MULTI_TENSOR = (mx.optimizer.SGD, mx.optimizer.LARS, mx.optimizer.LAMB)
 _MAX_TENSORS = 45
 
 
-def is_gpu(device: mx.Context) -> bool:
-    return bool(device.device_type == "gpu")
-
-
 def update_in_groups(
     optimizer: Any, updates: list[Update], before_each: Callable[[], None]
 ) -> list[Update]:

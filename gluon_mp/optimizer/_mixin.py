@@ -9,7 +9,7 @@ import mxnet as mx
 from mxnet import autograd, nd
 
 from .._dtypes import HALVES
-from .._mxnet.arrays import dtype_of
+from .._mxnet.arrays import dtype_of, is_gpu
 from .._mxnet.half_parameters import copy_as
 from .._mxnet.optimizers import begin_call
 from .._policy.levels import active_policy
@@ -73,7 +73,7 @@ class MultiPrecisionMixin:
             return
         device, masters = updates[0][1].context, _keeps_masters(self)
         before_each = begin_call(self, [update[0] for update in updates], device)
-        if _is_fused(self) and not _gpu.is_gpu(device):
+        if _is_fused(self) and not is_gpu(device):
             updates = update_fused(self, updates, masters)
         else:
             for update in updates:
@@ -81,7 +81,7 @@ class MultiPrecisionMixin:
         if not updates:
             return
         with autograd.pause():
-            if _is_fused(self) and _gpu.is_gpu(device):
+            if _is_fused(self) and is_gpu(device):
                 updates = _gpu.update_in_groups(self, updates, before_each)
             _update_portably(self, updates, before_each)
 

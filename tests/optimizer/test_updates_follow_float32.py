@@ -186,7 +186,7 @@ def test_sparse_gradients_without_lazy_updates(name):
 
 @pytest.mark.parametrize("name", ["SGD", "LARS", "LAMB", "Adam"])
 def test_the_gpu_route_follows_float32_on_a_cpu(name, monkeypatch):
-    monkeypatch.setattr("gluon_mp.optimizer._gpu.is_gpu", lambda device: True)
+    monkeypatch.setattr("gluon_mp.optimizer._mixin.is_gpu", lambda device: True)
     # Stock's float16 LARS takes the norm of the rounded weight, which is exact at the first step.
     steps = [[0, 1, 2, 3], [0, 2], [0, 2]] if name == "LARS" else None
     assert_follows(name, last_options(name), (*DTYPES, "float16"), steps=steps)
