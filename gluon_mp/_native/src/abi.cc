@@ -197,12 +197,16 @@ GMP_EXPORT int _opCallFStatefulCompute(int is_forward, State* state, const i64**
     const auto outputs = [&](Arrays& arrays) {
       return arrays.take(program.output_count(), [&](size_t i) { return run->output_shape(i); });
     };
+    const auto to_write = [](Tensors tensors) {
+      for (const Tensor& t : tensors) prefer_huge_pages(t.data, t.size() * width(t.dtype));
+      return tensors;
+    };
     if (is_forward) {
       const uint64_t seed = program.random ? uint64_t{(*random)()} << 32 : 0;
-      return run->forward(inputs(in), outputs(out), seed);
+      return run->forward(inputs(in), to_write(outputs(out)), seed);
     }
     const Tensors output_gradients = outputs(in), forward_inputs = inputs(in);
-    run->backward(output_gradients, forward_inputs, outputs(in), inputs(out));
+    run->backward(output_gradients, forward_inputs, outputs(in), to_write(inputs(out)));
   });
 }
 

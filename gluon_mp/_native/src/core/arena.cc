@@ -11,6 +11,15 @@
 
 namespace gmp {
 
+// MXNet's large arrays come fresh from the kernel on every call, and small pages can take longer
+// to fault in than to fill.
+void prefer_huge_pages(void* start, size_t bytes) {
+  constexpr size_t kHuge = 2 << 20;
+  const size_t skip = -reinterpret_cast<size_t>(start) % kHuge;
+  if (bytes >= 2 * kHuge)
+    madvise(static_cast<char*>(start) + skip, (bytes - skip) / kHuge * kHuge, MADV_HUGEPAGE);
+}
+
 #ifdef __SANITIZE_ADDRESS__
 
 std::shared_ptr<char> allocate(size_t bytes) {

@@ -27,6 +27,8 @@ void require_shape(const Shape& actual, const Shape& expected, const char* what)
 // Memory that is reused from step to step. See arena.cc.
 std::shared_ptr<char> allocate(size_t bytes);
 void release_free_memory();
+// For memory that is about to be written for the first time.
+void prefer_huge_pages(void* start, size_t bytes);
 
 struct Tensor {
   Shape shape;

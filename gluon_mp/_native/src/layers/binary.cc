@@ -1,6 +1,6 @@
 // Sums, differences and products of two tensors, with broadcasting and in any dtypes.
-#include "core/layer.h"
 #include "core/parallel.h"
+#include "layers/lanewise.h"
 
 namespace gmp {
 namespace {
@@ -42,13 +42,10 @@ class Binary : public Layer {
   void forward(const Tensors& in, const Tensor& out) override {
     const Target to{out};
     for_runs([&](i64 at, i64 n, const i64* offsets, i64) {
-      float left[kChunk], right[kChunk];
-      const float *a = operand(in, 0, offsets, n, left), *b = operand(in, 1, offsets, n, right);
-      for_lanes(n, [&, multiplies = multiplies_, sign = sign_](i64 i, i64 m) {
-        const Vec x = load(a + i, m), y = load(b + i, m);
-        store(left + i, multiplies ? x * y : x + sign * y);
-      });
-      to.write(at, n, left);
+      const Operand a(*this, in, 0, offsets, n), b(*this, in, 1, offsets, n);
+      if (multiplies_) return lanewise(n, a.at(), b.at(), to, at, times);
+      lanewise(n, a.at(), b.at(), to, at,
+               [sign = sign_](Vec x, Vec y, Bits) { return x + sign * y; });
     });
   }
 
@@ -63,24 +60,15 @@ class Binary : public Layer {
         continue;
       }
       const Target to = gradients.target(side);
-      const Scratch sums(reduces ? in[side].size() : 0, part_count(run_count(), run_length()));
-      sums.clear();
-      for_runs([&](i64 at, i64 n, const i64* offsets, i64 part) {
-        float terms[kChunk], buffer[kChunk];
-        const float* dy = gradient.peek(at, n, terms);
-        const float* other = multiplies_ ? operand(in, 1 - side, offsets, n, buffer) : nullptr;
-        Vec total = {};
-        for_lanes(n, [&](i64 i, i64 m) {
-          const Vec term = load(dy + i, m) * (other ? load(other + i, m) : splat(sign));
-          store(terms + i, term);
-          total += term;
-        });
-        if (!reduces) return to.write(at, n, terms);
-        float* own = sums[part] + offsets[side];
-        if (!axes_[0].stride[side]) return void(*own += sum(total));
-        for_lanes(n, [&](i64 i, i64 m) { store(own + i, load(own + i, m) + load(terms + i), m); });
+      if (reduces) {
+        reduce(in, side, gradient, to);
+        continue;
+      }
+      for_runs([&](i64 at, i64 n, const i64* offsets, i64) {
+        const At dy{gradient, at};
+        if (!multiplies_) return lanewise(n, dy, dy, to, at, [](Vec g, Vec, Bits) { return -g; });
+        lanewise(n, dy, Operand(*this, in, 1 - side, offsets, n).at(), to, at, times);
       });
-      if (reduces) to.write(0, in[side].size(), sums.total());
     }
   }
 
@@ -110,12 +98,47 @@ class Binary : public Layer {
     });
   }
 
-  const float* operand(const Tensors& in, int side, const i64* offsets, i64 n,
-                       float* buffer) const {
-    if (axes_[0].stride[side]) return in[side].peek(offsets[side], n, buffer);
-    const Vec value = splat(*in[side].peek(offsets[side], 1, buffer));
-    for (i64 i = 0; i < n; i += kLanes) store(buffer + i, value);
-    return buffer;
+  // One side's values along a run. A single value is repeated in a buffer.
+  class Operand {
+   public:
+    Operand(const Binary& layer, const Tensors& in, int side, const i64* offsets, i64 n)
+        : tensor_(in[side]), offset_(offsets[side]) {
+      if (layer.axes_[0].stride[side]) return;
+      const Vec value = splat(*tensor_.peek(offset_, 1, buffer_));
+      for (i64 i = 0; i < n; i += kLanes) store(buffer_ + i, value);
+      repeated_.data = reinterpret_cast<char*>(buffer_);
+    }
+    At at() const { return repeated_ ? At{repeated_, 0} : At{tensor_, offset_}; }
+    void read(i64 n, float* to) const { at().tensor.read(at().offset, n, to); }
+
+   private:
+    const Tensor& tensor_;
+    i64 offset_;
+    Tensor repeated_;
+    float buffer_[kChunk];
+  };
+  static constexpr auto times = [](Vec x, Vec y, Bits) { return x * y; };
+
+  // The gradient of a side that was broadcast.
+  void reduce(const Tensors& in, int side, const Tensor& gradient, const Target& to) const {
+    const Scratch sums(in[side].size(), part_count(run_count(), run_length()));
+    sums.clear();
+    for_runs([&](i64 at, i64 n, const i64* offsets, i64 part) {
+      float first[kChunk], second[kChunk];
+      const float *dy = gradient.peek(at, n, first), *other = nullptr;
+      if (multiplies_) Operand(*this, in, 1 - side, offsets, n).read(n, second), other = second;
+      float* own = sums[part] + offsets[side];
+      const auto term = [=, sign = splat(side ? sign_ : 1)](i64 i, i64 m) {
+        return load(dy + i, m) * (other ? load(other + i, m) : sign);
+      };
+      if (axes_[0].stride[side])
+        return for_lanes(n,
+                         [=](i64 i, i64 m) { store(own + i, load(own + i, m) + term(i, m), m); });
+      Vec total = {};
+      for_lanes(n, [&](i64 i, i64 m) { total += term(i, m); });
+      *own += sum(total);
+    });
+    to.write(0, in[side].size(), sums.total());
   }
 
   bool multiplies_, broadcasts_;

@@ -1,6 +1,6 @@
 // Functions of one tensor, element by element. Either side may have any dtype.
-#include "core/layer.h"
 #include "core/parallel.h"
+#include "layers/lanewise.h"
 #include "math/functions.h"
 
 namespace gmp {
@@ -21,25 +21,19 @@ class Map : public Layer {
 
   void forward(const Tensors& in, const Tensor& out) override {
     const Target to{out};
-    parallel_chunks(out.size(), [&, f = f_](i64 at, i64 n) {
-      float values[kChunk];
-      const float* x = in[0].peek(at, n, values);
-      for_lanes(n, [&](i64 i, i64 m) { store(values + i, f.apply(load(x + i, m))); });
-      to.write(at, n, values);
+    parallel_chunks(out.size(), [&](i64 at, i64 n) {
+      lanewise(n, {in[0], at}, {in[0], at}, to, at,
+               [f = f_](Vec x, Vec, Bits) { return f.apply(x); });
     });
   }
 
   void backward(const Tensors& in, const Tensor& out, const Tensor& gradient,
                 Gradients& gradients) override {
     const Target dx = gradients.target(0, gradient);
-    const Tensor& kept = keeps_input(0) ? in[0] : out;
-    parallel_chunks(out.size(), [&, f = f_](i64 at, i64 n) {
-      float values[kChunk], buffer[kChunk];
-      const float* dy = gradient.peek(at, n, values);
-      const float* saved = Function::kFrom == From::kNothing ? dy : kept.peek(at, n, buffer);
-      for_lanes(
-          n, [&](i64 i, i64 m) { store(values + i, f.back(load(saved + i, m), load(dy + i, m))); });
-      dx.write(at, n, values);
+    const Tensor& kept = keeps_input(0) ? in[0] : keeps_output() ? out : gradient;
+    parallel_chunks(out.size(), [&](i64 at, i64 n) {
+      lanewise(n, {kept, at}, {gradient, at}, dx, at,
+               [f = f_](Vec saved, Vec dy, Bits) { return f.back(saved, dy); });
     });
   }
 
@@ -134,26 +128,16 @@ class Dropout : public Layer {
   }
 
  private:
-  GMP_INLINE static Bits mix(Bits h) {
-    h = (h ^ (h >> 16)) * 0x85ebca6b;
-    h = (h ^ (h >> 13)) * 0xc2b2ae35;
-    return h ^ (h >> 16);
-  }
-
   void apply(const Tensor& from, const Target& to) const {
     const float scale = rate_ < 1 ? 1 / (1 - rate_) : 0;
     const int32_t threshold = rate_ * (1 << 24);
-    const Bits key = mix(mix(Bits{} + uint32_t(seed)) + uint32_t(seed >> 32));
+    const Bits key = scrambled(scrambled(Bits{} + uint32_t(seed)) + uint32_t(seed >> 32));
     parallel_chunks(from.size(), [&](i64 at, i64 n) {
-      float values[kChunk];
-      const float* x = from.peek(at, n, values);
-      const Bits first =
-          mix(key ^ mix(Bits{} + uint32_t(at / kChunk))) + Bits{0, 1, 2, 3, 4, 5, 6, 7};
-      for_lanes(n, [&](i64 i, i64 m) {
-        const Ints stays = Ints(mix(first + uint32_t(i)) >> 8) >= threshold;
-        store(values + i, load(x + i, m) * Vec(Ints(splat(scale)) & stays));
+      const Bits first = scrambled(key ^ scrambled(Bits{} + uint32_t(at / kChunk)));
+      lanewise(n, {from, at}, {from, at}, to, at, [=](Vec x, Vec, Bits place) {
+        const Ints stays = Ints(scrambled(first + place) >> 8) >= threshold;
+        return x * Vec(Ints(splat(scale)) & stays);
       });
-      to.write(at, n, values);
     });
   }
 

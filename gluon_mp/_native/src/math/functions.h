@@ -1,4 +1,4 @@
-// Vector forms of the functions that activations need, to about 2e-7. NaNs pass through.
+// Vector forms of the functions that layers need, to about 2e-7. NaNs pass through.
 #pragma once
 
 #include "simd.h"
@@ -32,6 +32,13 @@ GMP_INLINE Vec normal_cdf(Vec x) {
       (((1.330274429f * t - 1.821255978f) * t + 1.781477937f) * t - 0.356563782f) * t;
   const Vec tail = normal_density(x) * (series + 0.319381530f) * t;
   return x < 0 ? tail : 1 - tail;
+}
+
+// MurmurHash3's finaliser: bits that look random, from a counter.
+GMP_INLINE Bits scrambled(Bits h) {
+  h = (h ^ (h >> 16)) * 0x85ebca6b;
+  h = (h ^ (h >> 13)) * 0xc2b2ae35;
+  return h ^ (h >> 16);
 }
 
 }  // namespace gmp
