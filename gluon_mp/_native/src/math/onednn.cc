@@ -145,9 +145,15 @@ class OnednnConvolver : public Convolver {
   }
 
   bool usable(bool any_kernel) const {
-    return is_usable(plain_forward_, any_kernel) &&
-           (forward_only_ ||
-            (is_usable(data_kernel(), any_kernel) && is_usable(weight_kernel(), any_kernel)));
+    // oneDNN has faults that depend on the CPU and the threads, so each new shape is tried once.
+    static auto& verdicts = *new Lru<bool>(kMostKernels);
+    return verdicts.get(key_of({forward_only_, any_kernel, thread_count()}), [&] {
+      OnednnConvolver trial = *this;
+      trial.forward_only_ = false;
+      return is_usable(plain_forward_, any_kernel) && is_usable(data_kernel(), any_kernel) &&
+             (forward_only_ || is_usable(weight_kernel(), any_kernel)) &&
+             passes_agree(trial, s_, dtype_, !forward_only_);
+    });
   }
   const char* name() const override { return arithmetic_ == kBF16 ? "onednn-bf16" : "onednn-fp32"; }
 
@@ -242,12 +248,15 @@ class OnednnConvolver : public Convolver {
     return forward_only_ ? plain_forward_->layout(DNNL_ARG_WEIGHTS) : plain(arithmetic_);
   }
 
-  template <class Make>
-  Found kernel(Shape key, const std::vector<int>& arguments, Make&& make) const {
+  std::string key_of(Shape key) const {
     key.insert(key.end(), {arithmetic_, s_.batch, s_.in_channels, s_.out_channels, s_.groups});
     for (const Triple& t : {s_.in, s_.out, s_.kernel, s_.stride, s_.pad, s_.dilation})
       key.insert(key.end(), t.begin(), t.end());
-    return cached_kernel(bytes_of(key), arguments, make);
+    return bytes_of(key);
+  }
+  template <class Make>
+  Found kernel(const Shape& variant, const std::vector<int>& arguments, Make&& make) const {
+    return cached_kernel(key_of(variant), arguments, make);
   }
   dnnl::convolution_forward::primitive_desc forward_desc(bool bias,
                                                          const dnnl::post_ops& after) const {
@@ -317,10 +326,11 @@ class OnednnConvolver : public Convolver {
 // oneDNN 3.2 accepts the convolutions that this refuses, and then gives wrong sums or writes
 // outside its buffers. Each is a case in tests/native/test_products.py.
 bool is_sound(const ConvShape& s, bool forward_only) {
-  for (int axis = 0; axis < 3; ++axis)
-    if (s.in[axis] < s.kernel[axis] || (s.stride[axis] > 1 && s.dilation[axis] > 1) ||
-        s.pad[axis] > (s.kernel[axis] - 1) * s.dilation[axis])
-      return false;
+  for (int axis = 0; axis < 3; ++axis) {
+    const i64 kernel = s.kernel[axis], stride = s.stride[axis], dilation = s.dilation[axis];
+    if (s.in[axis] < kernel || s.pad[axis] > (kernel - 1) * dilation) return false;
+    if (stride > 1 && (dilation > 1 || (s.taps() > 1 && stride > kernel))) return false;
+  }
   // Channels are read in pairs, and a long sum pairs the last of an odd number with stray memory.
   const auto is_unpaired = [&](i64 channels) { return channels % 2 && channels > 16; };
   if (s.taps() > 1 && (is_unpaired(s.group_in()) || is_unpaired(s.group_out()))) return false;

@@ -41,6 +41,9 @@ class Convolver {
 
 std::unique_ptr<Convolver> make_convolver(const ConvShape& shape, int dtype, bool forward_only);
 
+// Whether a convolver's passes, on made-up values, fit each other exactly. See agreement.cc.
+bool passes_agree(const Convolver& convolver, const ConvShape& shape, int dtype, bool with_weight);
+
 // A batch of matrices, stored as they are or transposed.
 struct Matrices {
   Tensor tensor;

@@ -1,0 +1,67 @@
+// A convolution's three passes are each other's transposes: for any x, w and dy,
+//
+//     dy . forward(x, w) = x . backward_data(dy, w) = w . backward_weight(x, dy).
+//
+// On random signs every sum is a small whole number, so the three are equal to the last bit, and a
+// kernel that gets even one output wrong breaks that.
+#include <numeric>
+
+#include "core/parallel.h"
+#include "math/functions.h"
+#include "math/products.h"
+
+namespace gmp {
+namespace {
+
+// Random signs, of which about one in `spacing` is not zero.
+Tensor signs(Shape shape, int dtype, uint32_t seed, i64 spacing = 1) {
+  const Target to{Tensor::empty(std::move(shape), dtype)};
+  parallel_chunks(to.tensor.size(), [&](i64 at, i64 n) {
+    float values[kChunk];
+    for (i64 i = 0; i < n; i += kLanes) {
+      const Bits random =
+          scrambled(scrambled(Bits{0, 1, 2, 3, 4, 5, 6, 7} + uint32_t(at + i)) + seed);
+      const Vec sign = (random & 1) ? splat(1) : splat(-1);
+      store(values + i, Ints(random >> 8) < int32_t((1 << 24) / spacing) ? sign : Vec{});
+    }
+    to.write(at, n, values);
+  });
+  return to.tensor;
+}
+
+// NaN if either has one.
+double dot(const Tensor& a, const Tensor& b) {
+  std::vector<double> sums(ceil_div(a.size(), kChunk));
+  parallel_chunks(a.size(), [&](i64 at, i64 n) {
+    float left[kChunk], right[kChunk];
+    const float *x = a.peek(at, n, left), *y = b.peek(at, n, right);
+    Vec total = {};
+    for (i64 i = 0; i < n; i += kLanes) total += load(x + i, n - i) * load(y + i, n - i);
+    sums[at / kChunk] = sum(total);
+  });
+  return std::accumulate(sums.begin(), sums.end(), 0.);
+}
+
+}  // namespace
+
+bool passes_agree(const Convolver& convolver, const ConvShape& s, int dtype, bool with_weight) {
+  // A sum of 512 signs stays far below 256, past which bfloat16 skips whole numbers.
+  const i64 spacing = ceil_div(s.taps() * std::max(s.group_in(), s.group_out()), 512);
+  const Tensor w = signs({s.out_channels, s.group_in() * s.taps()}, dtype, 0, spacing);
+  const Tensor x = signs({s.batch * volume(s.in), s.in_channels}, dtype, 1);
+  const Tensor dy = signs({s.batch * volume(s.out), s.out_channels}, dtype, 2);
+  const Tensor packed = convolver.pack(w);
+  const auto dot_with_result = [](const Tensor& other, int dtype, auto&& compute) {
+    const Tensor result = Tensor::empty(other.shape, dtype);
+    compute(result);
+    return dot(other, result);
+  };
+  const double expected =
+      dot_with_result(dy, dtype, [&](const Tensor& y) { convolver.forward(x, packed, y, {}); });
+  const auto data = [&](const Tensor& dx) { convolver.backward_data(dy, packed, dx, {}); };
+  const auto weight = [&](const Tensor& dw) { convolver.backward_weight(x, dy, {dw}); };
+  return dot_with_result(x, dtype, data) == expected &&
+         (!with_weight || dot_with_result(w, kF32, weight) == expected);
+}
+
+}  // namespace gmp
