@@ -13,8 +13,8 @@ _MOVEMENTS = frozenset({CAST, "concat", "nearest", "pad", "slice", "transpose"})
 #: Layers that read and write any dtype, and compute in fp32 between.
 _ANY_DTYPE = _MOVEMENTS | {
     "adaptive_pool", "affine", "average_pool", "bilinear", "binary", "clip", "cross_entropy",
-    "div_sqrt_dim", "dropout", "embedding", "gelu", "layer_norm", "leaky_relu", "relu", "sigmoid",
-    "softmax", "tanh",
+    "div_sqrt_dim", "dropout", "embedding", "gelu", "layer_norm", "leaky_relu", "reduce", "relu",
+    "sigmoid", "softmax", "tanh",
 }  # fmt: skip
 
 

@@ -228,14 +228,35 @@ def _dropout(node: Node, training: bool) -> Sequence[Value] | None:
     return None if node.attr("axes") else layer(node, "dropout", rate=rate)
 
 
-@_runs("softmax LayerNorm")
-def _over_rows(node: Node, training: bool) -> Sequence[Value] | None:
+@_runs("LayerNorm")
+def _layer_norm(node: Node, training: bool) -> Sequence[Value] | None:
     if node.attr("axis", -1) % _rank(node) != _rank(node) - 1 or node.attr("output_mean_var"):
         return None
-    if node.op == "LayerNorm":
-        return layer(node, "layer_norm", eps=node.attr("eps", 1e-5))
-    plain = len(node.inputs) == 1 and node.attr("temperature", 1) == 1
-    return layer(node, "softmax") if plain else None
+    return layer(node, "layer_norm", eps=node.attr("eps", 1e-5))
+
+
+@_runs("softmax")
+def _softmax(node: Node, training: bool) -> Sequence[Value] | None:
+    if len(node.inputs) > 1 or node.attr("temperature", 1) != 1:
+        return None
+    axes = list(range(_rank(node)))
+    axis = node.attr("axis", -1) % len(axes)
+    if axis == axes[-1]:
+        return layer(node, "softmax")
+    axes[axis], axes[-1] = axes[-1], axis
+    swapped = layer(node, "transpose", axes=tuple(axes))
+    return layer(node, "transpose", layer(node, "softmax", swapped), axes=tuple(axes))
+
+
+@_runs("sum mean")
+def _reduction(node: Node, training: bool) -> Sequence[Value] | None:
+    rank = _rank(node)
+    named = {axis % rank for axis in node.ints("axis", 0, 0)}
+    axes = sorted(set(range(rank)) - named if node.attr("exclude") else named)
+    if not named or not 0 < len(axes) < rank or axes[-1] - axes[0] >= len(axes):
+        return None
+    flags = {"mean": node.op == "mean", "keepdims": bool(node.attr("keepdims"))}
+    return layer(node, "reduce", None, begin=axes[0], end=axes[-1] + 1, **flags)
 
 
 @_runs(f"{CAST} _copy _np_copy")

@@ -103,8 +103,12 @@ CASES = {
     "both broadcast": op(lambda F, x, y: F.broadcast_sub(x, y), (3, 1, 2000), (1, 4, 1)),
     "fewer axes": op(lambda F, x, y: F.broadcast_add(y, x), ROWS, (27,)),
     "softmax": op(lambda F, x: F.softmax(x * 4), ROWS),
+    "softmax, inner axis": op(lambda F, x: F.softmax(x * 4, axis=1)),
     "cross-entropy, last axis": cross_entropy((5, 3, 77), -1),
     "cross-entropy, pixels": cross_entropy((2, 21, 9, 15), 1, keepdims=True),
+    "sums": op(lambda F, x: [F.sum(x, axis=1), F.sum(x, axis=(-1, 2), keepdims=True)]),
+    "means": op(lambda F, x: [F.mean(x, axis=0, exclude=True), F.mean(x, axis=(0, 1))]),
+    "means, long": op(lambda F, x: [F.mean(x, axis=0), F.mean(x, axis=1)], (512, 1030)),
     "layer norm": layer(nn.LayerNorm, ROWS),
     "transposes": op(
         lambda F, x: [x.transpose(a) for a in [(0, 2, 1, 3, 4), (3, 0, 4, 2, 1), (0, 1, 4, 3, 2)]],
