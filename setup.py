@@ -13,7 +13,12 @@ from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("gluon_mp/_native/src")
 # The loader picks one of these libraries when it runs, by what the CPU has.
-INSTRUCTION_SETS = {"avx2": ["-mavx2", "-mfma", "-mf16c"], "sse2": ["-Wno-psabi"]}
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+INSTRUCTION_SETS = {
+    "avx512": [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"],
+    "avx2": AVX2,
+    "sse2": ["-Wno-psabi"],
+}
 FLAGS = [
     "-std=c++17",
     "-O2",

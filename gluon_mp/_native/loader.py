@@ -8,6 +8,14 @@ from pathlib import Path
 
 from .._warnings import warn_once
 
+_AVX2 = {"avx2", "fma", "f16c"}
+#: The builds, fastest first, and the CPU flags that each needs.
+_NEEDS: dict[str, set[str]] = {
+    "avx512": _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_bf16"},
+    "avx2": _AVX2,
+    "sse2": set(),
+}
+
 
 @functools.cache
 def cpu_flags() -> frozenset[str]:
@@ -18,14 +26,29 @@ def cpu_flags() -> frozenset[str]:
     return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
 
 
+def allows_avx512() -> bool:
+    """Whether oneDNN's limit on instructions, which the native core keeps to as well, does."""
+    limit = os.environ.get("DNNL_MAX_CPU_ISA", "ALL").upper()
+    return limit == "ALL" or limit.startswith("AVX512_CORE")
+
+
 def instruction_set() -> str:
-    best = "avx2" if {"avx2", "fma", "f16c"} <= cpu_flags() else "sse2"
-    return "sse2" if os.environ.get("GLUON_MP_ISA") == "sse2" else best
+    """The fastest build that is installed and that this CPU runs, from `GLUON_MP_ISA` down."""
+    names = list(_NEEDS)
+    if (wanted := os.environ.get("GLUON_MP_ISA")) in names:
+        names = names[names.index(wanted) :]
+    flags = cpu_flags() if allows_avx512() else cpu_flags() - {"avx512f"}
+    usable = (name for name in names if _NEEDS[name] <= flags and _path_of(name).exists())
+    return next(usable, names[-1])
+
+
+def _path_of(name: str) -> Path:
+    folder = Path(os.environ.get("GLUON_MP_LIBRARY_DIR") or Path(__file__).parent)
+    return folder.resolve() / f"libgluon_mp_{name}.so"
 
 
 def library_path() -> Path:
-    folder = Path(os.environ.get("GLUON_MP_LIBRARY_DIR") or Path(__file__).parent)
-    return folder.resolve() / f"libgluon_mp_{instruction_set()}.so"
+    return _path_of(instruction_set())
 
 
 @functools.cache

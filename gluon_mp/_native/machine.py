@@ -17,9 +17,7 @@ def gpu_count() -> int:
 
 def has_avx512() -> bool:
     """Whether MXNet's own oneDNN will use AVX-512, without which it has no bfloat16 kernel."""
-    limit = os.environ.get("DNNL_MAX_CPU_ISA", "ALL").upper()
-    allowed = limit == "ALL" or limit.startswith("AVX512_CORE")
-    return allowed and {"avx512bw", "avx512dq", "avx512vl"} <= loader.cpu_flags()
+    return loader.allows_avx512() and {"avx512bw", "avx512dq", "avx512vl"} <= loader.cpu_flags()
 
 
 def has_native_bfloat16() -> bool:

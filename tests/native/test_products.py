@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mxnet.gluon import nn
 
 from gluon_mp import amp
-from gluon_mp._native import program
+from gluon_mp._native import loader, program
 from tests.support import (
     Model,
     assert_close,
@@ -23,8 +23,12 @@ from tests.support import (
     under_amp,
 )
 
-# The default is oneDNN's bfloat16 where the CPU has it.
-ENGINES = [os.environ.get("GLUON_MP_ENGINE", "default"), "widening", "onednn-fp32"]
+# The default depends on the CPU. With AVX512-BF16 it is one of the two bfloat16 engines.
+BFLOAT16_ENGINES = (
+    ["paired", "onednn-bf16"] if loader.instruction_set() == "avx512" else ["default"]
+)
+ENGINES = [os.environ.get("GLUON_MP_ENGINE"), *BFLOAT16_ENGINES, "widening", "onednn-fp32"]
+ENGINES = list(dict.fromkeys(filter(None, ENGINES)))
 
 
 @pytest.fixture(params=ENGINES)
@@ -109,7 +113,7 @@ def test_winograd_cases_reach_that_kernel(case, monkeypatch):
 @pytest.mark.parametrize("case", ["pointwise", "transposed", "narrow groups", "dense"])
 def test_the_chosen_engine_is_the_one_that_runs(case, engine):
     # By default the engine depends on the CPU, and on whether oneDNN has a fast kernel for a shape.
-    expected = {"widening": "gemm", "default": ""}.get(engine, engine)
+    expected = {"widening": "gemm", "paired": "gemm-bf16", "default": ""}.get(engine, engine)
     make, shape = CASES[case]
     net, x = make(), exact(shape)
     initialize(net, x)
@@ -177,8 +181,6 @@ def test_random_convolutions(data):
     groups, kernel, dilation = data.draw(st.sampled_from([1, 1, 2, 6])), pair(1, 4), pair(1, 2)
     layer = nn.Conv2D(groups * number(1, 20), kernel, pair(1, 3), pair(0, 3), dilation, groups)
     size = np.multiply(np.subtract(kernel, 1), dilation) + pair(1, 9)
-    os.environ["GLUON_MP_ENGINE"], before = data.draw(st.sampled_from(ENGINES)), ENGINES[0]
-    try:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLUON_MP_ENGINE", data.draw(st.sampled_from(ENGINES)))
         check(sequence(layer), [(number(2, 3), groups * number(1, 20), *size)], "bfloat16", 1)
-    finally:
-        os.environ["GLUON_MP_ENGINE"] = before

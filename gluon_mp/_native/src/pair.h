@@ -1,5 +1,5 @@
-// Sixteen fp32 lanes, in whichever order their storage type loads fastest. For bfloat16 that is the
-// even elements and then the odd ones, which takes half the instructions of the plain order.
+// Two vectors of fp32 lanes, in whichever order their storage type loads fastest. For bfloat16 on
+// AVX2 that is the even elements and then the odd ones, which takes half the instructions.
 #pragma once
 
 #include "simd.h"
@@ -36,7 +36,16 @@ GMP_INLINE void store_exact(T* p, Pair v) {
   store(p, v);
 }
 
-#ifdef __AVX2__
+#ifdef __AVX512BF16__
+
+GMP_INLINE void store_exact(BF16* p, Pair v) {
+  store_halves(p, upper_halves(Bits(v.a), Bits(v.b)));
+}
+// The CPU's own rounding flushes denormals, as a layer's arithmetic does.
+GMP_INLINE __m512i rounded_halves(Pair v) { return __m512i(_mm512_cvtne2ps_pbh(v.b, v.a)); }
+GMP_INLINE void store(BF16* p, Pair v) { store_halves(p, rounded_halves(v)); }
+
+#elif defined(__AVX2__)
 
 template <>
 GMP_INLINE int64_t paired<BF16>(int64_t i) {
@@ -70,15 +79,23 @@ GMP_INLINE void store(BF16* p, Pair v) {
 template <class T>
 GMP_INLINE Pair load_pair(const T* p, int64_t n) {
   if (n >= kPairLanes) return load_pair(p);
+#ifdef __AVX512BF16__
+  return {load(p, n), n > kLanes ? load_part(p + kLanes, n - kLanes) : Vec{}};
+#else
   T lanes[kPairLanes] = {};
   std::memcpy(lanes, p, n * sizeof(T));
   return load_pair(lanes);
+#endif
 }
 template <class T>
 GMP_INLINE void store(T* p, Pair v, int64_t n) {
   if (n >= kPairLanes) return store(p, v);
   T lanes[kPairLanes];
   store(lanes, v);
+#ifdef __AVX512BF16__
+  if constexpr (sizeof(T) == 2)
+    return _mm512_mask_storeu_epi16(p, first_lanes(n), read<__m512i>(lanes));
+#endif
   std::memcpy(p, lanes, n * sizeof(T));
 }
 template <class T>

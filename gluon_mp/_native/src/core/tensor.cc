@@ -32,27 +32,6 @@ GMP_INLINE void prefetch(const T* row, i64 n) {
   for (i64 i = 0; i < std::min<i64>(n, 256); i += 64 / sizeof(T)) __builtin_prefetch(row + i);
 }
 
-GMP_INLINE void transpose_lanes(Vec (&v)[kLanes]) {
-  Vec pairs[kLanes], quads[kLanes];
-#pragma GCC unroll 4
-  for (int i = 0; i < kLanes; i += 2) {
-    pairs[i] = __builtin_shuffle(v[i], v[i + 1], Ints{0, 8, 1, 9, 4, 12, 5, 13});
-    pairs[i + 1] = __builtin_shuffle(v[i], v[i + 1], Ints{2, 10, 3, 11, 6, 14, 7, 15});
-  }
-#pragma GCC unroll 4
-  for (int i = 0; i < 4; ++i) {
-    const int from = i / 2 * 4 + i % 2;
-    quads[2 * i] = __builtin_shuffle(pairs[from], pairs[from + 2], Ints{0, 1, 8, 9, 4, 5, 12, 13});
-    quads[2 * i + 1] =
-        __builtin_shuffle(pairs[from], pairs[from + 2], Ints{2, 3, 10, 11, 6, 7, 14, 15});
-  }
-#pragma GCC unroll 4
-  for (int i = 0; i < 4; ++i) {
-    v[i] = __builtin_shuffle(quads[i], quads[i + 4], Ints{0, 1, 2, 3, 8, 9, 10, 11});
-    v[i + 4] = __builtin_shuffle(quads[i], quads[i + 4], Ints{4, 5, 6, 7, 12, 13, 14, 15});
-  }
-}
-
 }  // namespace
 
 i64 product(const Shape& shape, size_t begin, size_t end) {
@@ -146,10 +125,10 @@ void transpose_block(const float* from, i64 from_stride, float* to, i64 to_strid
   for (i64 row = 0; row < rows; row += kLanes)
     for (i64 column = 0; column < columns; column += kLanes) {
       Vec v[kLanes];
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) v[i] = load(from + (row + i) * from_stride + column);
       transpose_lanes(v);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (int i = 0; i < kLanes; ++i) store(to + (column + i) * to_stride + row, v[i]);
     }
 }

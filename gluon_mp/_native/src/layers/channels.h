@@ -56,7 +56,7 @@ class ChannelRows {
                     [f, run, padded, at = row * length_](i64 i, i64 m) {
                       f(at + i, i, m, [=](int k, Pair term) {
                         float* sum = run + k * padded + i;
-                        store(sum, load_pair(sum) + first_lanes(term, m));
+                        store(sum, load_pair(sum) + masked(term, m));
                       });
                     });
         for (i64 i = 0; i < N * padded; ++i) totals[part * N * padded + i] += run[i];
@@ -72,7 +72,7 @@ class ChannelRows {
   }
 
  private:
-  GMP_INLINE static Pair first_lanes(Pair v, i64 n) {
+  GMP_INLINE static Pair masked(Pair v, i64 n) {
     if (n >= kPairLanes) return v;
     float lanes[kPairLanes] = {};
     for (i64 i = 0; i < n; ++i) lanes[paired<T>(i)] = 1;

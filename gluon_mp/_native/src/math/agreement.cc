@@ -19,8 +19,7 @@ Tensor signs(Shape shape, int dtype, uint32_t seed, i64 spacing = 1) {
   parallel_chunks(to.tensor.size(), [&](i64 at, i64 n) {
     float values[kChunk];
     for (i64 i = 0; i < n; i += kLanes) {
-      const Bits random =
-          scrambled(scrambled(Bits{0, 1, 2, 3, 4, 5, 6, 7} + uint32_t(at + i)) + seed);
+      const Bits random = scrambled(scrambled(Bits(lane_numbers()) + uint32_t(at + i)) + seed);
       const Vec sign = (random & 1) ? splat(1) : splat(-1);
       store(values + i, Ints(random >> 8) < int32_t((1 << 24) / spacing) ? sign : Vec{});
     }

@@ -3,13 +3,10 @@
 #include <optional>
 
 #include "core/parallel.h"
-#include "math/tiles.h"
+#include "math/arithmetic.h"
 
 namespace gmp {
 namespace {
-
-// A block of a stays in the L2 cache while strips of b pass through L1.
-constexpr i64 kRows = 240, kColumns = 512, kDepth = 160, kStrip = 64;
 
 // A block of the result, and the terms of its sums that one step adds.
 struct Step {
@@ -22,25 +19,27 @@ struct Step {
 // How a product is cut into tasks, and a task into steps.
 class Split {
  public:
-  explicit Split(ProductShape shape) : s_(shape) {
+  Split(ProductShape shape, BlockSize most) : s_(shape) {
     const auto [batch, m, n, k] = shape;
-    down_ = ceil_div(m, kRows), across_ = ceil_div(n, kColumns);
+    down_ = ceil_div(m, most.rows), across_ = ceil_div(n, most.columns);
     const i64 threads = batch * m * n * k < (1 << 19) ? 1 : thread_count();
     while (tasks() % threads && tasks() < 6 * threads) {
       // Cutting the sum costs a pass over the partial results, so it has to be much longer.
       const i64 height = m / down_, length = n / across_, terms = k / layers / 8;
       const i64 longest = std::max({height, length, terms});
-      if (longest < 2 * kTileColumns) break;
+      if (longest < 2 * kPairLanes) break;
       ++(longest == terms ? layers : longest == length ? across_ : down_);
     }
     rows = ceil_div(m, down_);
     if (down_ > 2) rows = round_up(rows, kTileRows);
-    columns = round_up(ceil_div(n, across_), kTileColumns);
+    columns =
+        round_up(ceil_div(n, across_), n > across_ * kTileColumns ? kTileColumns : kPairLanes);
     down_ = ceil_div(m, rows), across_ = ceil_div(n, columns);
     const i64 terms = std::max<i64>(ceil_div(k, layers), 1);
-    depth = round_up(ceil_div(terms, ceil_div(terms, kDepth)), kLanes);
+    depth = round_up(ceil_div(terms, ceil_div(terms, most.depth)), kPairLanes);
   }
 
+  BlockSize size() const { return {rows, columns, depth}; }
   i64 blocks() const { return s_.batch * down_ * across_; }
   i64 tasks() const { return blocks() * layers; }
   Block block(i64 index) const {
@@ -66,47 +65,7 @@ class Split {
   i64 down_, across_;
 };
 
-// A block of an operand, located ahead of its use so that its memory can be asked for in time.
-class Located {
- public:
-  explicit Located(const Operand& operand) : operand_(operand) {}
-
-  void locate(const Block& b) {
-    pieces_.clear();
-    if (b.rows == 0 || b.columns == 0) return;
-    operand_.locate(operand_.transposed ? Block{b.batch, b.column, b.columns, b.row, b.rows} : b,
-                    pieces_);
-  }
-  void list(Lines& lines, const Tensor& tensor) const {
-    const i64 bytes = width(tensor.dtype);
-    for (const Piece& p : pieces_)
-      if (p.offset != Piece::kZeros)
-        lines.add(tensor.data + p.offset * bytes, p.columns * bytes, p.rows, p.stride * bytes);
-  }
-  void list(Lines& lines) const { list(lines, operand_.tensor); }
-
-  // These two take the block as it is stored.
-  void read(float* values, i64 stride) const {
-    for (const Piece& p : pieces_) {
-      float* to = values + p.row * stride + p.column;
-      if (p.offset != Piece::kZeros)
-        operand_.tensor.read_rows(p.offset, p.stride, p.rows, p.columns, to, stride);
-      else
-        for (i64 row = 0; row < p.rows; ++row) std::fill_n(to + row * stride, p.columns, 0.f);
-    }
-  }
-  void write(const float* sums, i64 stride, const Epilogue& epilogue) const {
-    const Tensor& out = operand_.tensor;
-    for (const Piece& p : pieces_)
-      epilogue.write_rows(sums + p.row * stride + p.column, stride, p.rows, p.columns, out,
-                          p.offset, p.stride, epilogue.bias ? p.offset % out.shape.back() : 0);
-  }
-
- private:
-  const Operand& operand_;
-  Pieces pieces_;
-};
-
+template <class Arithmetic>
 class Product {
  public:
   Product(ProductShape shape, const Operand& a, const Operand& b, const Operand& c,
@@ -115,14 +74,12 @@ class Product {
         b_(b),
         c_(c),
         epilogue_(epilogue),
-        split_(shape),
+        split_(shape, Arithmetic::largest(a.transposed)),
         partial_(split_.layers > 1),
         // Sums that one step finishes pass through the same strip, which stays in cache.
         passes_(!partial_ && shape.k <= split_.depth),
         stride_(spread(passes_ ? std::min(kStrip, split_.columns) : split_.columns)),
-        a_blocks_(spread(split_.rows) * spread(split_.depth)),
-        strips_(split_.depth * spread(kStrip)),
-        turned_(b.transposed ? kStrip * spread(split_.depth) : 0),
+        blocks_(Arithmetic::floats(split_.size())),
         sums_(split_.rows * stride_, partial_ ? split_.tasks() : thread_count()) {}
 
   void run() {
@@ -147,20 +104,21 @@ class Product {
 
   // Does a task, and those that follow it in the thread's own stretch.
   void work(i64 task, Tasks& tasks, i64 thread) const {
-    Located a(a_), b(b_), c(c_);
+    Arithmetic arithmetic(split_.size(), blocks_[thread]);
+    Located a{a_}, b{b_}, c{c_};
     Lines next_block, ahead;
     std::optional<Step> next = split_.step(task);
     a.locate(left_of(*next)), b.locate(right_of(*next, 0));
     while (next) {
       const Step step = *next;
-      const StridedMatrix left = read_left(a, step, thread);
+      arithmetic.read_left(a);
       next_block.clear();
       if ((next = after(step, tasks, thread))) a.locate(left_of(*next)), a.list(next_block);
       const bool writes = step.is_last && !partial_;
       const i64 strips = ceil_div(step.c.columns, kStrip);
       for (i64 strip = 0, at = 0; strip < strips; ++strip, at += kStrip) {
         const Block out = strip_of(step, at, step.c.row, step.c.rows);
-        read_right(b, step.terms, out.columns, thread);
+        arithmetic.read_right(b);
         ahead.clear();
         if (strip + 1 < strips || next) {
           b.locate(strip + 1 < strips ? right_of(step, at + kStrip) : right_of(*next, 0));
@@ -173,24 +131,11 @@ class Product {
           if (addend && addend.data != c_.tensor.data) c.list(ahead, addend);
         }
         float* sums = sums_[partial_ ? step.task : thread] + (passes_ ? 0 : at);
-        multiply(out.rows, out.columns, step.terms, left, strips_[thread], spread(kStrip), sums,
-                 stride_, !step.is_first, ahead.part());
-        if (writes) c.write(sums, stride_, epilogue_);
+        arithmetic.multiply(out.rows, out.columns, step.terms,
+                            {sums, stride_, !step.is_first, writes ? &c : nullptr, epilogue_},
+                            ahead.part());
       }
     }
-  }
-
-  StridedMatrix read_left(const Located& a, const Step& step, i64 thread) const {
-    float* values = a_blocks_[thread];
-    const i64 stride = spread(a_.transposed ? step.c.rows : step.terms);
-    a.read(values, stride);
-    return a_.transposed ? StridedMatrix{values, 1, stride} : StridedMatrix{values, stride, 1};
-  }
-  void read_right(const Located& b, i64 terms, i64 columns, i64 thread) const {
-    if (!b_.transposed) return b.read(strips_[thread], spread(kStrip));
-    b.read(turned_[thread], spread(terms));
-    transpose_block(turned_[thread], spread(terms), strips_[thread], spread(kStrip), columns,
-                    terms);
   }
 
   void join_layers(i64 index) const {
@@ -201,7 +146,7 @@ class Product {
       for (i64 i = 0; i < block.rows * stride_; i += kLanes)
         store(sums + i, load(sums + i) + load(part + i));
     }
-    Located c(c_);
+    Located c{c_};
     c.locate(block);
     c.write(sums, stride_, epilogue_);
   }
@@ -211,21 +156,20 @@ class Product {
   const Split split_;
   const bool partial_, passes_;
   const i64 stride_;
-  const Scratch a_blocks_, strips_, turned_, sums_;
+  const Scratch blocks_, sums_;
 };
 
 }  // namespace
 
-Operand strided(const Tensor& tensor, Strides strides) {
-  return {tensor, [strides](const Block& b, Pieces& pieces) {
-            const i64 offset = b.batch * strides.batch + b.row * strides.row + b.column;
-            pieces.push_back({0, b.rows, 0, b.columns, offset, strides.row});
-          }};
-}
-
 void gemm(ProductShape shape, const Operand& a, const Operand& b, const Operand& c,
-          const Epilogue& epilogue) {
-  if (shape.batch * shape.m * shape.n > 0) Product(shape, a, b, c, epilogue).run();
+          const Epilogue& epilogue, [[maybe_unused]] int arithmetic) {
+  if (shape.batch * shape.m * shape.n == 0) return;
+#ifdef __AVX512BF16__
+  if (arithmetic == kBF16 && a.tensor.dtype == kBF16 && b.tensor.dtype == kBF16 &&
+      c.tensor.dtype != kF16)
+    return Product<Paired>(shape, a, b, c, epilogue).run();
+#endif
+  Product<Widened>(shape, a, b, c, epilogue).run();
 }
 
 }  // namespace gmp

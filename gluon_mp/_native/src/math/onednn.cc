@@ -347,6 +347,7 @@ bool has_isa(dnnl::cpu_isa isa) {
 
 bool onednn_has_avx512() { return has_isa(dnnl::cpu_isa::avx512_core); }
 bool onednn_has_bf16() { return has_isa(dnnl::cpu_isa::avx512_core_bf16); }
+bool onednn_has_amx() { return has_isa(dnnl::cpu_isa::avx512_core_amx); }
 
 std::unique_ptr<Convolver> onednn_convolver(const ConvShape& shape, int dtype, int arithmetic,
                                             bool forward_only, bool any_kernel) {

@@ -58,15 +58,16 @@ struct ProductShape {
 const char* matmul(ProductShape shape, const Matrices& a, const Matrices& b, const Tensor& c,
                    const Epilogue& epilogue);
 
-// The engines behind the two functions above.
-std::unique_ptr<Convolver> widening_convolver(const ConvShape& shape, int dtype);
-// oneDNN computes in `arithmetic`, bfloat16 or fp32. These return null or false where it has no
-// kernel for the case, or only its reference one, unless `any_kernel`.
+// The engines behind the two functions above. They compute in `arithmetic`, bfloat16 or fp32.
+std::unique_ptr<Convolver> gathering_convolver(const ConvShape& shape, int dtype, int arithmetic);
+// These return null or false where oneDNN has no kernel for the case, or only its reference one,
+// unless `any_kernel`.
 std::unique_ptr<Convolver> onednn_convolver(const ConvShape& shape, int dtype, int arithmetic,
                                             bool forward_only, bool any_kernel);
 bool onednn_matmul(ProductShape shape, const Matrices& a, const Matrices& b, const Tensor& c,
                    const Epilogue& epilogue, int arithmetic, bool any_kernel);
 bool onednn_has_avx512();
 bool onednn_has_bf16();
+bool onednn_has_amx();
 
 }  // namespace gmp

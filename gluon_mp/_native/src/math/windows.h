@@ -73,7 +73,7 @@ struct Windows {
   }
 };
 
-// The kernels of the widening engine. Their weights and weight gradients are laid out as
+// The kernels of gathering.cc. Their weights and weight gradients are laid out as
 // [in / groups][kernel][out], so that the output channels lie side by side. A weight's rows may be
 // longer than that.
 
@@ -82,7 +82,7 @@ void depthwise(const Windows& windows, const Tensor& in, const Tensor& weight, c
 void depthwise_weight_gradient(const Windows& windows, const Tensor& x, const Tensor& dy,
                                const Tensor& dw);
 
-bool winograd_pays(const ConvShape& shape);
+bool winograd_pays(const ConvShape& shape, int arithmetic);
 void winograd(const ConvShape& shape, const Tensor& x, const Tensor& weight, const Tensor& y,
               const Epilogue& epilogue);
 void winograd_weight_gradient(const ConvShape& shape, const Tensor& x, const Tensor& dy,

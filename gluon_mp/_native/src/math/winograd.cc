@@ -4,7 +4,7 @@
 // A task transforms its own tiles and kernels. That repeats a little work, but it is much faster
 // than reading what another core has just written.
 #include "core/parallel.h"
-#include "math/tiles.h"
+#include "math/multiply.h"
 #include "math/windows.h"
 #include "math/winograd_transforms.h"
 
@@ -220,7 +220,7 @@ i64 band_stride(i64 channels) { return spread(std::min(channels, kBand)); }
 
 }  // namespace
 
-bool winograd_pays(const ConvShape& s) {
+bool winograd_pays(const ConvShape& s, int arithmetic) {
   if (s.kernel != Triple{1, 3, 3} || volume(s.stride) != 1 || s.pad[0] != 0 || s.batch == 0 ||
       s.is_depthwise())
     return false;
@@ -228,14 +228,16 @@ bool winograd_pays(const ConvShape& s) {
   const double pairs = s.group_in() * s.out_channels, tiles = Tiles(s).count();
   const double cost =
       kPlanes * (tiles * (pairs + 16. * (s.in_channels + s.out_channels)) + 8 * pairs);
-  return cost < 0.85 * 9 * pairs * s.batch * volume(s.out) * Windows::forward(s).coverage();
+  // The direct sum has less to set up, and in bfloat16 does two terms at once.
+  return cost < (arithmetic == kBF16 ? 0.45 : 0.85) * 9 * pairs * s.batch * volume(s.out) *
+                    Windows::forward(s).coverage();
 }
 
 void winograd(const ConvShape& s, const Tensor& x, const Tensor& weight, const Tensor& y,
               const Epilogue& epilogue) {
   const Tiles tiles(s);
   const Range in{0, s.group_in()};
-  Cut down(tiles.count(), 1, kTiles), across(s.group_out(), kTileColumns, kChannels);
+  Cut down(tiles.count(), 1, kTiles), across(s.group_out(), kTileColumns, kChannels * kLanes / 8);
   const i64 tasks = share_out(s.groups, {&down, &across});
   // With few tiles, most traffic is the kernels', and half a band of those stays in cache.
   const i64 strip = std::min(across.longest(), down.longest() < 56 ? kBand / 2 : kBand);

@@ -28,32 +28,38 @@ void for_pieces(const std::vector<Piece>& pieces, F&& f) {
   for (size_t i = 0; i < pieces.size(); ++i) f(i, pieces[i]);
 }
 
+// Adds squares in an order that does not depend on a vector's width, so that ranks on different
+// CPUs find the same norms.
+template <class Number>
+class SquareSum {
+ public:
+  // The vector of the values from an offset on.
+  GMP_INLINE void add(int64_t offset, Vec values) {
+    const Lanes v = __builtin_convertvector(values, Lanes);
+    parts_[uint64_t(offset) % kWidth / kLanes] += v * v;
+  }
+  double total() const {
+    double total = 0;
+    for (int i = 0; i < kWidth; ++i) total += parts_[i / kLanes][i % kLanes];
+    return total;
+  }
+
+ private:
+  static constexpr int kWidth = 64;
+  typedef Number Lanes __attribute__((vector_size(kLanes * sizeof(Number))));
+  Lanes parts_[kWidth / kLanes] = {};
+};
+
 // Finite exactly when all n values are.
 template <class T>
 double sum_of_squares(const T* x, int64_t n) {
-  Vec a{}, b{}, c{}, d{};
-  const auto square = [](Vec v) { return v * v; };
-  int64_t done = 0;
-  for (; done + 4 * kLanes <= n; done += 4 * kLanes) {
-    a += square(load(x + done));
-    b += square(load(x + done + kLanes));
-    c += square(load(x + done + 2 * kLanes));
-    d += square(load(x + done + 3 * kLanes));
-  }
-  for (; done < n; done += kLanes) a += square(load(x + done, n - done));
-  const float quick = sum((a + b) + (c + d));
-  if (quick > 1e-25f && std::isfinite(quick)) return quick;
-
+  const auto total = [&](auto squares) {
+    for_lanes(n, [&, x](int64_t i, int64_t count) { squares.add(i, load(x + i, count)); });
+    return squares.total();
+  };
+  const double quick = total(SquareSum<float>());
   // Squares may have left fp32's range. The piece is still in the cache.
-  using Doubles = double __attribute__((vector_size(kLanes * sizeof(double))));
-  Doubles lanes{};
-  for_lanes(n, [&](int64_t i, int64_t count) {
-    const Doubles v = __builtin_convertvector(load(x + i, count), Doubles);
-    lanes += v * v;
-  });
-  double total = 0;
-  for (int i = 0; i < kLanes; ++i) total += lanes[i];
-  return total;
+  return quick > 1e-25 && std::isfinite(quick) ? quick : total(SquareSum<double>());
 }
 
 inline double sum_of_squares(const void* data, int dtype, const Piece& piece) {

@@ -104,24 +104,19 @@ struct Squares {
 // The first pass of LARS and LAMB.
 template <class V>
 Squares measure(const Rules r, const V view) {
-  Vec weights{}, updates{};
+  SquareSum<float> weights, updates;
   if (r.rule == kLars) {
     if (!r.layerwise) return {};
-    for_lanes(view.size, [&](int64_t i, int64_t n) IN_LOOP {
-      const Vec w = view.weight(i, n);
-      weights += w * w;
-    });
-    return {sum(weights), sum_of_squares(view.gradients, view.size)};
+    for_lanes(view.size, [&](int64_t i, int64_t n) IN_LOOP { weights.add(i, view.weight(i, n)); });
+    return {weights.total(), sum_of_squares(view.gradients, view.size)};
   }
   for_lanes(view.size, [&](int64_t i, int64_t n) IN_LOOP {
     const Vec w = view.weight(i, n), g = r.clipped(load(view.gradients + i, n) * r.rescale);
-    Vec u = r.adapt(g, {view.states[0] + i, n}, {view.states[1] + i, n}) + r.wd * w;
+    const Vec u = r.adapt(g, {view.states[0] + i, n}, {view.states[1] + i, n}) + r.wd * w;
     // Without an epsilon the lanes past the end hold 0 / 0.
-    for (int64_t lane = n; lane < kLanes; ++lane) u[lane] = 0;
-    weights += w * w;
-    updates += u * u;
+    weights.add(i, w), updates.add(i, n < kLanes ? (lane_numbers() < int32_t(n) ? u : Vec{}) : u);
   });
-  return {sum(weights), sum(updates)};
+  return {weights.total(), updates.total()};
 }
 
 void run(const Settings& settings, std::vector<Tensor> tensors, const std::vector<void*>& memory) {

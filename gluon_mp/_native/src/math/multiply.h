@@ -5,8 +5,8 @@
 
 namespace gmp {
 
-// A tile's sums fill twelve of AVX2's sixteen registers.
-constexpr i64 kTileRows = 6, kTileColumns = 2 * kLanes;
+// A tile's sums fill three quarters of the registers, of which there are two for each lane.
+constexpr i64 kTileRows = 6, kTileVectors = kLanes / 4, kTileColumns = kTileVectors * kLanes;
 
 // A row stride of an odd number of cache lines, so that a column spreads over all cache sets.
 constexpr i64 spread(i64 floats) { return (ceil_div(floats, 16) | 1) * 16; }

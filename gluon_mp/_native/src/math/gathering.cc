@@ -1,5 +1,4 @@
-// Convolution in fp32 arithmetic on 16-bit tensors: a matrix product whose rows are gathered from
-// the image as they are needed.
+// Convolution as a matrix product whose rows are gathered from the image as they are needed.
 #include <utility>
 
 #include "math/gemm.h"
@@ -66,15 +65,18 @@ void for_taps(i64 begin, i64 count, i64 channels, F&& f) {
   }
 }
 
-class WideningConvolver : public Convolver {
+class GatheringConvolver : public Convolver {
  public:
-  WideningConvolver(const ConvShape& shape, int dtype)
-      : s_(shape), dtype_(dtype), winograd_(winograd_pays(shape)) {}
+  GatheringConvolver(const ConvShape& shape, int dtype, int arithmetic)
+      : s_(shape),
+        dtype_(dtype),
+        arithmetic_(arithmetic),
+        winograd_(winograd_pays(shape, arithmetic)) {}
 
   const char* name() const override {
-    return s_.is_depthwise() ? "depthwise" : winograd_ ? "winograd" : "gemm";
+    return s_.is_depthwise() ? "depthwise" : winograd_ ? "winograd" : gemm_name(arithmetic_);
   }
-  std::string layout() const override { return "widening"; }
+  std::string layout() const override { return "gathering"; }
 
   Tensor pack(const Tensor& weight) const override {
     // Rows that are a power of two apart would evict each other from the caches.
@@ -91,7 +93,7 @@ class WideningConvolver : public Convolver {
     for (const Windows& windows : Windows::forward(s_).without_padding())
       gemm({s_.groups, windows.count(), s_.group_out(), windows.terms(s_.group_in())},
            windows_of(windows, x, s_.group_in()), by_tap_and_input(windows, packed),
-           scatter(windows, y, s_.group_out()), epilogue);
+           scatter(windows, y, s_.group_out()), epilogue, arithmetic_);
   }
 
   void backward_data(const Tensor& dy, const Tensor& packed, const Tensor& dx,
@@ -112,7 +114,7 @@ class WideningConvolver : public Convolver {
         for (const Windows& part : phase.without_padding())
           gemm({s_.groups, part.count(), s_.group_in(), part.terms(s_.group_out())},
                windows_of(part, dy, s_.group_out()), by_tap_and_output(part, packed),
-               scatter(part, dx, s_.group_in()), epilogue);
+               scatter(part, dx, s_.group_in()), epilogue, arithmetic_);
     }
   }
 
@@ -122,7 +124,8 @@ class WideningConvolver : public Convolver {
     if (s_.taps() == 1 && !s_.is_depthwise())
       return gemm({s_.groups, s_.group_out(), depth(), windows.count()}, outputs.t(),
                   windows_of(windows, x, depth()),
-                  strided(dw.tensor, {s_.group_out() * depth(), depth()}), Epilogue::into(dw));
+                  strided(dw.tensor, {s_.group_out() * depth(), depth()}), Epilogue::into(dw),
+                  arithmetic_);
     const Target sums{Tensor::empty({depth(), s_.out_channels})};
     if (winograd_)
       winograd_weight_gradient(s_, x, dy, sums.tensor);
@@ -162,8 +165,8 @@ class WideningConvolver : public Convolver {
   void sum_taps(const Windows& windows, const Tensor& x, const Operand& outputs,
                 const Target& sums) const {
     gemm({s_.groups, windows.terms(s_.group_in()), s_.group_out(), windows.count()},
-         gather(windows, x, s_.group_in()).t(), outputs, by_tap_and_input(windows, sums.tensor),
-         {});
+         gather(windows, x, s_.group_in()).t(), outputs, by_tap_and_input(windows, sums.tensor), {},
+         arithmetic_);
   }
   // The same for one tap, over only the pixels at which it reads the image.
   void sum_one_tap(Windows windows, const Windows::Tap& tap, const Tensor& x, const Tensor& dy,
@@ -203,14 +206,14 @@ class WideningConvolver : public Convolver {
   }
 
   ConvShape s_;
-  int dtype_;
+  int dtype_, arithmetic_;
   bool winograd_;
 };
 
 }  // namespace
 
-std::unique_ptr<Convolver> widening_convolver(const ConvShape& shape, int dtype) {
-  return std::make_unique<WideningConvolver>(shape, dtype);
+std::unique_ptr<Convolver> gathering_convolver(const ConvShape& shape, int dtype, int arithmetic) {
+  return std::make_unique<GatheringConvolver>(shape, dtype, arithmetic);
 }
 
 }  // namespace gmp

@@ -1,0 +1,51 @@
+#include "math/multiply.h"
+
+#include "math/tile.h"
+
+namespace gmp {
+namespace {
+
+constexpr i64 kLine = 64;
+
+struct FloatTiles {
+  TileProduct product;
+
+  template <int Rows, int Vectors>
+  static void run(FloatTiles& self, i64 count) {
+    for (; count > 0; --count) {
+      Tile<Rows, Vectors> tile;
+      tile.sum(self.product, [](Vec sum, float a, Vec b) GMP_LAMBDA { return sum + a * b; });
+      tile.keep(self.product);
+      self.product.descend(Rows);
+    }
+  }
+};
+
+}  // namespace
+
+const char** Lines::room_for(size_t count) {
+  if (size_ + count > lines_.size()) lines_.resize(2 * (size_ + count));
+  return lines_.data() + size_;
+}
+
+void Lines::add(const void* first, i64 bytes, i64 rows, i64 stride) {
+  if (stride < bytes + kLine) bytes += (rows - 1) * stride, rows = 1;
+  const char** next = room_for(rows * (bytes / kLine + 2));
+  for (uintptr_t row = uintptr_t(first); rows > 0; --rows, row += stride)
+    for (uintptr_t at = row & -kLine; at < row + bytes; at += kLine)
+      *next++ = reinterpret_cast<const char*>(at);
+  size_ = next - lines_.data();
+}
+
+void Lines::add(Range range) {
+  const char** next = std::copy(range.begin, range.end, room_for(range.end - range.begin));
+  size_ = next - lines_.data();
+}
+
+void multiply(i64 m, i64 n, i64 k, StridedMatrix a, const float* b, i64 b_stride, float* c,
+              i64 c_stride, bool add, Lines::Range ahead) {
+  FloatTiles tiles{{k, a, b, b_stride, c, c_stride, add, ahead}};
+  run_tiles(tiles, m, n);
+}
+
+}  // namespace gmp

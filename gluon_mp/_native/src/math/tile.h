@@ -1,0 +1,98 @@
+// A tile of a product's sums, which lives in registers, and the walk over a block's tiles.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "math/multiply.h"
+
+namespace gmp {
+
+// c (+)= a b, at the corner of the next tile.
+struct TileProduct {
+  i64 k;
+  StridedMatrix a;
+  const float* b;
+  i64 b_stride;
+  float* c;
+  i64 c_stride;
+  bool add;
+  Lines::Range ahead;
+  i64 lines_per_tile = 0;
+
+  void descend(i64 rows) { a.values += rows * a.row_stride, c += rows * c_stride; }
+};
+
+template <int Rows, int Vectors>
+struct Tile {
+  Vec sums[Rows][Vectors];
+
+  // Calls f(row, vector, sum).
+  template <class F>
+  GMP_INLINE void each(F&& f) {
+#pragma GCC unroll 24
+    for (int i = 0; i < Rows * Vectors; ++i)
+      f(i / Vectors, i % Vectors, sums[i / Vectors][i % Vectors]);
+  }
+
+  // Each term makes a sum into step(sum, a's value, b's vector).
+  template <class Step>
+  GMP_INLINE void sum(TileProduct& p, Step step) {
+    const i64 row_stride = p.a.row_stride, column_stride = p.a.column_stride, b_stride = p.b_stride;
+    const float *column = p.a.values, *b = p.b;
+    const auto add_term = [&]() GMP_LAMBDA {
+      each([&](int r, int v, Vec& sum) GMP_LAMBDA {
+        sum = step(sum, read<float>(column + r * row_stride), load(b + v * kLanes));
+      });
+      column += column_stride, b += b_stride;
+    };
+    const char* const* line = p.ahead.begin;
+    const char* const* const last = p.ahead.begin += std::min(p.lines_per_tile, p.ahead.end - line);
+    // A wide tile's term takes long enough for a request to memory to go with each.
+    const i64 paced = kLanes > 8 ? std::min(last - line, p.k) : 0;
+    for (; line < last - paced; ++line) __builtin_prefetch(*line, 0, 2);
+    if (kLanes == 8)
+      each([&](int r, int v, Vec&) GMP_LAMBDA {
+        if (!v) __builtin_prefetch(p.c + r * p.c_stride);
+      });
+    each([](int, int, Vec& sum) GMP_LAMBDA { sum = Vec{}; });
+    if (kLanes > 8)
+      for (; line < last; ++line) __builtin_prefetch(*line, 0, 2), add_term();
+#pragma GCC unroll 2
+    for (i64 k = p.k - paced; k > 0; --k) add_term();
+    if (p.add)
+      each([c = p.c, stride = p.c_stride](int r, int v, Vec& sum)
+               GMP_LAMBDA { sum += load(c + r * stride + v * kLanes); });
+  }
+
+  GMP_INLINE void keep(const TileProduct& p) {
+    each([c = p.c, stride = p.c_stride](int r, int v, Vec& sum)
+             GMP_LAMBDA { store(c + r * stride + v * kLanes, sum); });
+  }
+};
+
+template <class Tiles, size_t... I>
+constexpr auto tile_kernels(std::index_sequence<I...>) {
+  return std::array{&Tiles::template run<I % kTileRows + 1, I / kTileRows + 1>...};
+}
+
+// Covers m x n sums with calls of Tiles::run<rows, vectors>(tiles, how many, one below the other).
+template <class Tiles>
+void run_tiles(Tiles& tiles, i64 m, i64 n) {
+  static constexpr auto kernels =
+      tile_kernels<Tiles>(std::make_index_sequence<kTileRows * kTileVectors>());
+  // A tile of under four rows waits on its own sums, so the tiles share the rows evenly.
+  const i64 down = ceil_div(m, kTileRows), rows = ceil_div(m, down), short_ones = rows * down - m;
+  TileProduct& p = tiles.product;
+  const TileProduct corner = p;
+  p.lines_per_tile = ceil_div(p.ahead.end - p.ahead.begin, down * ceil_div(n, kTileColumns));
+  for (i64 j = 0; j < n; j += kTileColumns) {
+    const auto* by_rows = &kernels[(std::min(n - j, kTileColumns) - 1) / kLanes * kTileRows];
+    p.a = corner.a, p.b = corner.b + j, p.c = corner.c + j;
+    by_rows[rows - 1](tiles, down - short_ones);
+    if (short_ones) by_rows[rows - 2](tiles, short_ones);
+  }
+}
+
+}  // namespace gmp
