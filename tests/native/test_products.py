@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from mxnet.gluon import nn
 
+import gluon_mp
 from gluon_mp import amp
 from gluon_mp._native import loader, program
 from tests.support import (
@@ -43,6 +44,8 @@ CASES = {
     "pointwise, strided": (lambda: nn.Conv2D(24, 1, 2), (2, 17, 7, 8)),
     "3x3, small": (lambda: nn.Conv2D(5, 3, padding=1), (1, 3, 3, 2)),
     "3x3, winograd": (lambda: nn.Conv2D(70, 3, padding=1), (5, 67, 27, 30)),
+    "3x3, winograd, 4x4 tiles": (lambda: nn.Conv2D(130, 3, padding=1), (5, 141, 16, 12)),
+    "3x3, winograd, 5x5 tiles": (lambda: nn.Conv2D(130, 3, padding=1), (5, 141, 14, 15)),
     "3x3, winograd, no padding": (lambda: nn.Conv2D(32, 3), (2, 40, 14, 18)),
     "3x3, winograd, dilated": (lambda: nn.Conv2D(48, 3, padding=2, dilation=2), (2, 48, 15, 16)),
     "3x3, winograd, grouped": (lambda: nn.Conv2D(66, 3, padding=1, groups=2), (2, 70, 16, 16)),
@@ -123,7 +126,10 @@ def test_the_chosen_engine_is_the_one_that_runs(case, engine):
     assert kernel == expected if expected else kernel in ("gemm", "onednn-fp32", "onednn-bf16")
 
 
-@pytest.mark.parametrize("case", ["pointwise", "3x3, winograd", "depthwise", "grouped", "dense"])
+@pytest.mark.parametrize(
+    "case",
+    ["pointwise", "3x3, winograd", "3x3, winograd, 5x5 tiles", "depthwise", "grouped", "dense"],
+)
 def test_weight_gradients_arrive_in_fp32(case, dtype, engine):
     make, shape = CASES[case]
     net, x = make(), exact(shape)
@@ -137,6 +143,30 @@ def test_weight_gradients_arrive_in_fp32(case, dtype, engine):
 def test_gradients_of_two_readers_are_summed(layer, dtype, engine):
     make, shape = CASES[layer]
     check(Model(lambda F, x, a, b: a(x) + b(x), make(), make()), [shape], dtype)
+
+
+WITH_A_WEIGHT = {
+    "FullyConnected": ({"num_hidden": 6}, (5, 8), (6, 8)),
+    "Convolution": ({"kernel": (1, 1), "num_filter": 6}, (2, 8, 3, 3), (6, 8, 1, 1)),
+    "Deconvolution": ({"kernel": (1, 1), "num_filter": 8}, (2, 6, 3, 3), (6, 8, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("op", WITH_A_WEIGHT)
+@pytest.mark.parametrize("made_by", ["reshape", "relu"])
+def test_a_16_bit_weight_may_be_a_view_or_a_result(op, made_by, dtype, engine):
+    options, x_shape, w_shape = WITH_A_WEIGHT[op]
+    x, w = exact(x_shape), exact(w_shape, 1).abs() + 0.5
+    w = gluon_mp.astype(w, dtype)
+
+    def layer(F, x, w):
+        return getattr(F, op)(x, w, no_bias=True, **options)
+
+    # Both ways of making the weight leave its values as they are. Stock refuses the view.
+    expected = step(Model(layer), [x, gluon_mp.astype(w, "float32")])
+    made = {"reshape": lambda w: w.reshape((-1,)).reshape(w_shape), "relu": lambda w: w.relu()}
+    net = Model(lambda F, x, w: layer(F, x, made[made_by](w)))
+    assert_close(under_amp(net, [x, w], dtype), expected, dtype)
 
 
 @pytest.mark.parametrize("transpose_a", [False, True])

@@ -49,9 +49,11 @@ class ChannelRows {
     std::vector<double> totals(parts * N * padded);
     parallel_parts(rows_, length_, [&](i64 begin, i64 end, i64 part) {
       float* run = runs[part];
-      for (i64 row = begin; row < end;) {
+      // The last rows go first: the layer before left them in cache, and the next starts at the
+      // top.
+      for (i64 last = end; last > begin; last -= kRun) {
         std::fill_n(run, N * padded, 0.f);
-        for (const i64 last = std::min(end, row + kRun); row < last; ++row)
+        for (i64 row = std::max(begin, last - kRun); row < last; ++row)
           for_pairs(std::min(length_, size_ - row * length_),
                     [f, run, padded, at = row * length_](i64 i, i64 m) {
                       f(at + i, i, m, [=](int k, Pair term) {

@@ -71,12 +71,14 @@ class Convolution : public Layer {
     s.groups /= merged_;
     return out;
   }
-  bool keeps_input(size_t i) const override { return i == 0 && attrs_.flag("trains_weight"); }
+  bool keeps_input(size_t i) const override {
+    return i == 1 || (i == 0 && attrs_.flag("trains_weight"));
+  }
   bool keeps_output() const override { return bool(bounds_); }
   const char* kernel() const override { return convolver_ ? convolver_->name() : ""; }
 
   void forward(const Tensors& in, const Tensor& out) override {
-    convolver_ = make_convolver(shape_, out.dtype, !recording && !transposed_);
+    convolver_ = make_convolver(shape_, out.dtype, use());
     std::vector<float> bias, scale;
     if (has_bias_) bias = rounded_bias(in[2], out.dtype);
     if (has_norm_) fold_norm(&in[2 + has_bias_], bias, scale);
@@ -92,7 +94,8 @@ class Convolution : public Layer {
       convolver_->backward_data(in[0], packed_, out, epilogue);
     else
       convolver_->forward(in[0], packed_, out, epilogue);
-    if (!recording) packed_ = {};
+    // A weight that needs no packing may be MXNet's own array, which can move.
+    if (!recording || !packed_.owner) packed_ = {};
   }
 
   void backward(const Tensors& in, const Tensor& out, const Tensor& gradient,
@@ -107,6 +110,7 @@ class Convolution : public Layer {
           dw.write(row * row_length(), row_length(), wide.tensor.as() + diagonal(row));
     }
     if (const Target dx = gradients.target(0)) {
+      if (!packed_) packed_ = in[1];
       if (transposed_)
         convolver_->forward(dy, packed_, dx.tensor, Epilogue::into(dx));
       else
@@ -116,6 +120,10 @@ class Convolution : public Layer {
   }
 
  private:
+  Use use() const {
+    if (transposed_) return has_bias_ || has_norm_ ? Use::kBiasedTranspose : Use::kAllPasses;
+    return recording ? Use::kAllPasses : Use::kForwardOnly;
+  }
   size_t residual() const { return 2 + has_bias_ + 4 * has_norm_; }
   i64 row_length() const { return shape_.group_in() / merged_ * shape_.taps(); }
   Shape expanded_shape() const { return {shape_.out_channels, merged_ * row_length()}; }

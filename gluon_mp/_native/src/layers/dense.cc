@@ -21,7 +21,9 @@ class Dense : public Layer {
     out.push_back(units_);
     return out;
   }
-  bool keeps_input(size_t i) const override { return i == 0 && attrs_.flag("trains_weight"); }
+  bool keeps_input(size_t i) const override {
+    return i == 1 || (i == 0 && attrs_.flag("trains_weight"));
+  }
   bool keeps_output() const override { return bool(bounds_); }
   const char* kernel() const override { return kernel_; }
 

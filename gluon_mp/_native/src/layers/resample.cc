@@ -87,10 +87,17 @@ class Resampling : public Layer {
     const Scratch sums(channels);
     for_pixels(axes, to.tensor.shape, other, [&](i64 at, const std::vector<Link>& links, i64 part) {
       float* sum = sums[part];
-      std::fill_n(sum, channels, 0.f);
-      for (const Link& link : links)
-        for_lanes(channels,
-                  [=](i64 c, i64 m) { store(sum + c, load(sum + c) + term(link, c, m)); });
+      // A few links at a time: their sum stays in a register, and their pixels in cache.
+      const Link *first = links.data(), *end = first + links.size();
+      do {
+        const Link* last = first + std::min<i64>(end - first, 9);
+        for_lanes(channels, [=, fresh = first == links.data()](i64 c, i64 m) {
+          Vec v = fresh ? Vec{} : load(sum + c);
+          for (const Link* link = first; link < last; ++link) v += term(*link, c, m);
+          store(sum + c, v);
+        });
+        first = last;
+      } while (first < end);
       to.write(at, channels, sum);
     });
   }

@@ -76,9 +76,10 @@ class GatheringConvolver : public Convolver {
   const char* name() const override {
     return s_.is_depthwise() ? "depthwise" : winograd_ ? "winograd" : gemm_name(arithmetic_);
   }
-  std::string layout() const override { return "gathering"; }
+  std::string layout() const override { return is_matrix() ? "plain" : "gathering"; }
 
   Tensor pack(const Tensor& weight) const override {
+    if (is_matrix()) return converted(weight, dtype_);
     // Rows that are a power of two apart would evict each other from the caches.
     const i64 length = s_.out_channels + (s_.out_channels % 256 || s_.is_depthwise() ? 0 : 32);
     const Tensor packed = Tensor::empty({depth(), length}, dtype_);
@@ -92,7 +93,8 @@ class GatheringConvolver : public Convolver {
     if (s_.is_depthwise()) return depthwise(Windows::forward(s_), x, packed, y, epilogue);
     for (const Windows& windows : Windows::forward(s_).without_padding())
       gemm({s_.groups, windows.count(), s_.group_out(), windows.terms(s_.group_in())},
-           windows_of(windows, x, s_.group_in()), by_tap_and_input(windows, packed),
+           windows_of(windows, x, s_.group_in()),
+           is_matrix() ? matrix(packed).t() : by_tap_and_input(windows, packed),
            scatter(windows, y, s_.group_out()), epilogue, arithmetic_);
   }
 
@@ -113,7 +115,8 @@ class GatheringConvolver : public Convolver {
       else
         for (const Windows& part : phase.without_padding())
           gemm({s_.groups, part.count(), s_.group_in(), part.terms(s_.group_out())},
-               windows_of(part, dy, s_.group_out()), by_tap_and_output(part, packed),
+               windows_of(part, dy, s_.group_out()),
+               is_matrix() ? matrix(packed) : by_tap_and_output(part, packed),
                scatter(part, dx, s_.group_in()), epilogue, arithmetic_);
     }
   }
@@ -121,10 +124,9 @@ class GatheringConvolver : public Convolver {
   void backward_weight(const Tensor& x, const Tensor& dy, const Target& dw) const override {
     const Windows windows = Windows::forward(s_);
     const Operand outputs = pixels(dy, s_.group_out());
-    if (s_.taps() == 1 && !s_.is_depthwise())
+    if (is_matrix())
       return gemm({s_.groups, s_.group_out(), depth(), windows.count()}, outputs.t(),
-                  windows_of(windows, x, depth()),
-                  strided(dw.tensor, {s_.group_out() * depth(), depth()}), Epilogue::into(dw),
+                  windows_of(windows, x, depth()), matrix(dw.tensor), Epilogue::into(dw),
                   arithmetic_);
     const Target sums{Tensor::empty({depth(), s_.out_channels})};
     if (winograd_)
@@ -139,6 +141,11 @@ class GatheringConvolver : public Convolver {
   }
 
  private:
+  // A weight with one tap is a matrix for each group as it is.
+  bool is_matrix() const { return s_.taps() == 1 && !s_.is_depthwise(); }
+  Operand matrix(const Tensor& weight) const {
+    return strided(weight, {s_.group_out() * depth(), depth()});
+  }
   // The weight, with a row for each of the windows' taps and each input channel.
   Operand by_tap_and_input(const Windows& windows, const Tensor& weight) const {
     return {weight, [this, &windows, length = weight.shape.back()](const Block& b, Pieces& pieces) {

@@ -136,8 +136,12 @@ void produce(const Tensor& out, int dtype, const Epilogue& rest, Compute&& compu
 
 class OnednnConvolver : public Convolver {
  public:
-  OnednnConvolver(const ConvShape& shape, int dtype, int arithmetic, bool forward_only)
-      : s_(shape), dtype_(dtype), arithmetic_(arithmetic), forward_only_(forward_only) {
+  OnednnConvolver(const ConvShape& shape, int dtype, int arithmetic, Use use)
+      : s_(shape),
+        dtype_(dtype),
+        arithmetic_(arithmetic),
+        data_sums_(use == Use::kBiasedTranspose ? kF32 : arithmetic),
+        forward_only_(use == Use::kForwardOnly) {
     // oneDNN's fastest kernels are two-dimensional.
     first_axis_ = s_.in[0] == 1 && s_.out[0] == 1 && s_.kernel[0] == 1 && s_.pad[0] == 0;
     if (first_axis_) s_.stride[0] = s_.dilation[0] = 1;
@@ -147,7 +151,7 @@ class OnednnConvolver : public Convolver {
   bool usable(bool any_kernel) const {
     // oneDNN has faults that depend on the CPU and the threads, so each new shape is tried once.
     static auto& verdicts = *new Lru<bool>(kMostKernels);
-    return verdicts.get(key_of({forward_only_, any_kernel, thread_count()}), [&] {
+    return verdicts.get(key_of({forward_only_, data_sums_, any_kernel, thread_count()}), [&] {
       OnednnConvolver trial = *this;
       trial.forward_only_ = false;
       return is_usable(plain_forward_, any_kernel) && is_usable(data_kernel(), any_kernel) &&
@@ -188,7 +192,7 @@ class OnednnConvolver : public Convolver {
       return;
     const Found kernel = data_kernel();
     const Tensor w = reordered(stored(), weight, kernel->layout(DNNL_ARG_WEIGHTS));
-    produce(dx, arithmetic_, epilogue, [&](void* sums) {
+    produce(dx, data_sums_, epilogue, [&](void* sums) {
       kernel->run(
           {{DNNL_ARG_DIFF_DST, in.data}, {DNNL_ARG_WEIGHTS, w.data}, {DNNL_ARG_DIFF_SRC, sums}});
     });
@@ -228,12 +232,12 @@ class OnednnConvolver : public Convolver {
     for (int axis = first_axis_; axis < 3; ++axis) front.push_back(t[axis] + shift);
     return front;
   }
-  Desc image(i64 channels, const Triple& size) const {
-    return {spatial(size, {s_.batch, channels}), type_of(arithmetic_),
+  Desc image(i64 channels, const Triple& size, int dtype) const {
+    return {spatial(size, {s_.batch, channels}), type_of(dtype),
             first_axis_ ? Tag::nhwc : Tag::ndhwc};
   }
-  Desc input() const { return image(s_.in_channels, s_.in); }
-  Desc output() const { return image(s_.out_channels, s_.out); }
+  Desc input(int dtype) const { return image(s_.in_channels, s_.in, dtype); }
+  Desc output() const { return image(s_.out_channels, s_.out, arithmetic_); }
   Shape weight_dims() const {
     if (s_.groups == 1) return spatial(s_.kernel, {s_.out_channels, s_.in_channels});
     return spatial(s_.kernel, {s_.groups, s_.group_out(), s_.group_in()});
@@ -263,7 +267,7 @@ class OnednnConvolver : public Convolver {
     return {engine(),
             dnnl::prop_kind::forward_training,
             dnnl::algorithm::convolution_direct,
-            input(),
+            input(arithmetic_),
             any_weight(arithmetic_),
             bias ? Desc({s_.out_channels}, type_of(kF32), Tag::a) : Desc(),
             output(),
@@ -274,10 +278,10 @@ class OnednnConvolver : public Convolver {
             attributes(after)};
   }
   template <class Pass>
-  typename Pass::primitive_desc backward_desc(int weight_dtype) const {
+  typename Pass::primitive_desc backward_desc(int input_dtype, int weight_dtype) const {
     return {engine(),
             dnnl::algorithm::convolution_direct,
-            input(),
+            input(input_dtype),
             any_weight(weight_dtype),
             output(),
             spatial(s_.stride),
@@ -309,16 +313,19 @@ class OnednnConvolver : public Convolver {
     return whole && whole->name == plain_forward_->name ? whole : nullptr;
   }
   Found data_kernel() const {
-    return kernel({2}, {DNNL_ARG_DIFF_DST, DNNL_ARG_WEIGHTS, DNNL_ARG_DIFF_SRC},
-                  [&] { return backward_desc<dnnl::convolution_backward_data>(arithmetic_); });
+    return kernel({2, data_sums_}, {DNNL_ARG_DIFF_DST, DNNL_ARG_WEIGHTS, DNNL_ARG_DIFF_SRC}, [&] {
+      return backward_desc<dnnl::convolution_backward_data>(data_sums_, arithmetic_);
+    });
   }
   Found weight_kernel() const {
-    return kernel({3}, {DNNL_ARG_SRC, DNNL_ARG_DIFF_DST, DNNL_ARG_DIFF_WEIGHTS},
-                  [&] { return backward_desc<dnnl::convolution_backward_weights>(kF32); });
+    return kernel({3}, {DNNL_ARG_SRC, DNNL_ARG_DIFF_DST, DNNL_ARG_DIFF_WEIGHTS}, [&] {
+      return backward_desc<dnnl::convolution_backward_weights>(arithmetic_, kF32);
+    });
   }
 
   ConvShape s_;
   int dtype_, arithmetic_, first_axis_;
+  int data_sums_;  // oneDNN's backward pass takes no bias, and the sum with one is rounded once
   bool forward_only_;
   Found plain_forward_;
 };
@@ -350,9 +357,9 @@ bool onednn_has_bf16() { return has_isa(dnnl::cpu_isa::avx512_core_bf16); }
 bool onednn_has_amx() { return has_isa(dnnl::cpu_isa::avx512_core_amx); }
 
 std::unique_ptr<Convolver> onednn_convolver(const ConvShape& shape, int dtype, int arithmetic,
-                                            bool forward_only, bool any_kernel) {
-  if (!is_sound(shape, forward_only)) return nullptr;
-  auto convolver = std::make_unique<OnednnConvolver>(shape, dtype, arithmetic, forward_only);
+                                            Use use, bool any_kernel) {
+  if (!is_sound(shape, use == Use::kForwardOnly)) return nullptr;
+  auto convolver = std::make_unique<OnednnConvolver>(shape, dtype, arithmetic, use);
   return convolver->usable(any_kernel) ? std::move(convolver) : nullptr;
 }
 

@@ -2,6 +2,7 @@
 
 #include "core/parallel.h"
 #include "math/gemm.h"
+#include "math/windows.h"
 
 namespace gmp {
 namespace {
@@ -21,14 +22,22 @@ struct Choice {
   int own_arithmetic() const { return kHasPairs ? arithmetic : kF32; }
 };
 
-Choice choose(int dtype) {
+// Whether a convolution would gather each pixel several times, with nothing saved for it.
+// oneDNN's kernels read such windows in place.
+bool only_gathers(const ConvShape& s) {
+  return s.taps() > 1 && !winograd_pays(s, kBF16) && Windows::forward(s).coverage() == 1;
+}
+
+Choice choose(int dtype, const ConvShape* convolution = nullptr) {
   const char* setting = std::getenv("GLUON_MP_ENGINE");
   const std::string forced = setting ? setting : "";
   if (forced == "widening") return {false, kF32};
   if (forced == "onednn-fp32") return {true, kF32, true};
   if (dtype == kBF16 && forced == "onednn-bf16") return {true, kBF16, true};
-  if (dtype == kBF16 && onednn_has_bf16())
-    return {!kHasPairs || (onednn_has_amx() && forced != "paired"), kBF16};
+  if (dtype == kBF16 && onednn_has_bf16()) {
+    if (!kHasPairs || forced == "paired") return {!kHasPairs, kBF16};
+    return {onednn_has_amx() || (convolution && only_gathers(*convolution)), kBF16};
+  }
 #ifdef __AVX2__
   // The AVX2 build's vectors are half of what oneDNN's fp32 kernels use on Intel's AVX-512.
   return {!kHasPairs && onednn_has_avx512() && __builtin_cpu_is("intel"), kF32};
@@ -45,11 +54,11 @@ Operand operand(const Matrices& matrices, i64 rows, i64 columns) {
 
 }  // namespace
 
-std::unique_ptr<Convolver> make_convolver(const ConvShape& shape, int dtype, bool forward_only) {
-  const Choice choice = choose(dtype);
+std::unique_ptr<Convolver> make_convolver(const ConvShape& shape, int dtype, Use use) {
+  const Choice choice = choose(dtype, &shape);
   // A depthwise convolution is bound by memory, so 16-bit arithmetic has nothing to add.
   if (choice.is_onednn && !shape.is_depthwise() && shape.batch > 0)
-    if (auto found = onednn_convolver(shape, dtype, choice.arithmetic, forward_only, choice.forced))
+    if (auto found = onednn_convolver(shape, dtype, choice.arithmetic, use, choice.forced))
       return found;
   return gathering_convolver(shape, dtype, choice.own_arithmetic());
 }

@@ -39,7 +39,9 @@ class Convolver {
   virtual void backward_weight(const Tensor& x, const Tensor& dy, const Target& dw) const = 0;
 };
 
-std::unique_ptr<Convolver> make_convolver(const ConvShape& shape, int dtype, bool forward_only);
+// What will be asked of a convolver. A transposed convolution gives `backward_data` its bias.
+enum class Use { kAllPasses, kForwardOnly, kBiasedTranspose };
+std::unique_ptr<Convolver> make_convolver(const ConvShape& shape, int dtype, Use use);
 
 // Whether a convolver's passes, on made-up values, fit each other exactly. See agreement.cc.
 bool passes_agree(const Convolver& convolver, const ConvShape& shape, int dtype, bool with_weight);
@@ -63,7 +65,7 @@ std::unique_ptr<Convolver> gathering_convolver(const ConvShape& shape, int dtype
 // These return null or false where oneDNN has no kernel for the case, or only its reference one,
 // unless `any_kernel`.
 std::unique_ptr<Convolver> onednn_convolver(const ConvShape& shape, int dtype, int arithmetic,
-                                            bool forward_only, bool any_kernel);
+                                            Use use, bool any_kernel);
 bool onednn_matmul(ProductShape shape, const Matrices& a, const Matrices& b, const Tensor& c,
                    const Epilogue& epilogue, int arithmetic, bool any_kernel);
 bool onednn_has_avx512();

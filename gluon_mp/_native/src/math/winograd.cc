@@ -1,5 +1,6 @@
-// 3x3 convolution at stride 1 by Winograd's F(4x4, 3x3): 36 products for a tile where the direct
-// sum takes 144. All of it is fp32, and its error, near 1e-5, is far below a 16-bit rounding.
+// 3x3 convolution at stride 1 by Winograd's method: 36 products for a 4x4 tile where the direct
+// sum takes 144, or 49 for a 5x5 one. All of it is fp32, and its error, near 1e-5, is far below a
+// 16-bit rounding.
 //
 // A task transforms its own tiles and kernels. That repeats a little work, but it is much faster
 // than reading what another core has just written.
@@ -15,23 +16,31 @@ namespace {
 constexpr i64 kTiles = 96, kChannels = 128;
 // Channels are transformed in bands, so that a product finds its operands in cache.
 constexpr i64 kBand = 64;
-constexpr i64 kPlanes = 36, kPlaneStride = spread(kTiles * spread(kBand));
+constexpr i64 kPlaneStride = spread(kTiles * spread(kBand));
 
-// The 4x4 output tiles. A dilated convolution tiles each of its interleaved lattices.
+// The output tiles. A dilated convolution tiles each of its interleaved lattices.
+template <int Side>
 class Tiles {
  public:
   explicit Tiles(const ConvShape& s) : s_(s), tops_(origins(1)), lefts_(origins(2)) {}
   i64 count() const { return s_.batch * s_.out[0] * tops_.size() * lefts_.size(); }
 
-  // The indices of a tile's 6x6 input or 4x4 output pixels; -1 outside the image.
-  template <int Side>
+  // In multiply-adds: a tile's transforms cost about 16 a channel and plane, a kernel's 8 a plane.
+  double cost() const {
+    const double pairs = s_.group_in() * s_.out_channels;
+    return (Side + 2) * (Side + 2) *
+           (count() * (pairs + 16. * (s_.in_channels + s_.out_channels)) + 8 * pairs);
+  }
+
+  // The indices of a tile's input or output pixels, by their number a side; -1 outside the image.
+  template <int Count>
   void pixels(i64 tile, i64* indices) const {
-    const Triple size = Side == 6 ? s_.in : s_.out, pad = Side == 6 ? s_.pad : Triple{};
+    const Triple size = Count == Side ? s_.out : s_.in, pad = Count == Side ? Triple{} : s_.pad;
     const i64 image = tile / (tops_.size() * lefts_.size());
     const i64 top = tops_[tile / lefts_.size() % tops_.size()] - pad[1];
     const i64 left = lefts_[tile % lefts_.size()] - pad[2];
-    for (int i = 0; i < Side; ++i)
-      for (int j = 0; j < Side; ++j) {
+    for (int i = 0; i < Count; ++i)
+      for (int j = 0; j < Count; ++j) {
         const i64 y = top + i * s_.dilation[1], x = left + j * s_.dilation[2];
         const bool inside = y >= 0 && y < size[1] && x >= 0 && x < size[2];
         *indices++ = inside ? (image * size[1] + y) * size[2] + x : -1;
@@ -41,11 +50,11 @@ class Tiles {
   // Calls f(row, its first pixel, its length, the step between pixels) for a tile's outputs.
   template <class F>
   void for_output_rows(i64 tile, F&& f) const {
-    i64 indices[16];
-    pixels<4>(tile, indices);
-    for (int row = 0; row < 4 && indices[4 * row] >= 0; ++row) {
-      const i64* line = indices + 4 * row;
-      f(row, line[0], std::find(line, line + 4, -1) - line, s_.dilation[2]);
+    i64 indices[Side * Side];
+    pixels<Side>(tile, indices);
+    for (int row = 0; row < Side && indices[Side * row] >= 0; ++row) {
+      const i64* line = indices + Side * row;
+      f(row, line[0], std::find(line, line + Side, -1) - line, s_.dilation[2]);
     }
   }
 
@@ -53,7 +62,7 @@ class Tiles {
   Shape origins(int axis) const {
     Shape found;
     for (i64 at = 0; at < s_.out[axis]; ++at)
-      if (at / s_.dilation[axis] % 4 == 0) found.push_back(at);
+      if (at / s_.dilation[axis] % Side == 0) found.push_back(at);
     return found;
   }
 
@@ -99,7 +108,7 @@ i64 share_out(i64 groups, std::initializer_list<Cut*> cuts) {
   }
 }
 
-// 36 matrices of the same shape.
+// A matrix for each point of a transformed tile.
 struct Planes {
   float* values;
   i64 row_stride;
@@ -112,20 +121,20 @@ struct Planes {
 // Each thread's memory for some planes of a band's width.
 class PlaneMemory {
  public:
-  PlaneMemory(i64 count, i64 row_stride)
-      : row_stride_(row_stride), memory_(count * kPlanes * kPlaneStride) {}
+  PlaneMemory(i64 count, i64 planes, i64 row_stride)
+      : size_(planes * kPlaneStride), row_stride_(row_stride), memory_(count * size_) {}
   Planes operator()(i64 thread, i64 index = 0) const {
-    return {memory_[thread] + index * kPlanes * kPlaneStride, row_stride_};
+    return {memory_[thread] + index * size_, row_stride_};
   }
 
  private:
-  i64 row_stride_;
+  i64 size_, row_stride_;
   Scratch memory_;
 };
 
 // Transforms a band of some tiles' channels into the rows of `planes`.
-template <class Transform>
-void transform_tiles(const Tiles& tiles, Range rows, const Tensor& image, Range band,
+template <class Transform, int Side>
+void transform_tiles(const Tiles<Side>& tiles, Range rows, const Tensor& image, Range band,
                      const Planes& planes) {
   constexpr int kPixels = Transform::In * Transform::In;
   const i64 channels = image.shape.back();
@@ -135,7 +144,7 @@ void transform_tiles(const Tiles& tiles, Range rows, const Tensor& image, Range 
     const T* from[2][kPixels];
     const auto find = [&](i64 row) {
       i64 indices[kPixels];
-      tiles.pixels<Transform::In>(rows.begin + row, indices);
+      tiles.template pixels<Transform::In>(rows.begin + row, indices);
       for (int i = 0; i < kPixels; ++i) {
         const T* pixel =
             indices[i] < 0 ? padding : image.as<T>() + indices[i] * channels + band.begin;
@@ -154,16 +163,18 @@ void transform_tiles(const Tiles& tiles, Range rows, const Tensor& image, Range 
   });
 }
 
+template <int Points>
 void transform_kernels(const Tensor& weight, Range in, Range out, const Planes& planes) {
   const i64 length = weight.shape.back();
   with_half(weight.dtype, [&](auto tag) {
     for (i64 c = 0; c < in.size; ++c)
-      for_lanes(
-          out.size, [taps = weight.as<decltype(tag)>() + (in.begin + c) * 9 * length + out.begin,
-                     length, to = planes.at(0, c)](i64 j, i64 m) {
-            transform<KernelTransform>([&](int i) { return load(taps + i * length + j, m); },
-                                       [&](int i, Vec v) { store(to + i * kPlaneStride + j, v); });
-          });
+      for_lanes(out.size,
+                [taps = weight.as<decltype(tag)>() + (in.begin + c) * 9 * length + out.begin,
+                 length, to = planes.at(0, c)](i64 j, i64 m) {
+                  transform<Evaluation<3, Points>>(
+                      [&](int i) { return load(taps + i * length + j, m); },
+                      [&](int i, Vec v) { store(to + i * kPlaneStride + j, v); });
+                });
   });
 }
 
@@ -175,14 +186,16 @@ void list_kernels(Lines& lines, const Tensor& weight, Range in, Range out) {
 }
 
 // c (+)= a b in each plane.
-void multiply_planes(i64 m, i64 n, i64 k, const Planes& a, bool is_turned, const Planes& b,
-                     const Planes& c, bool add, const Lines& ahead) {
-  for (i64 plane = 0; plane < kPlanes; ++plane)
+void multiply_planes(i64 planes, i64 m, i64 n, i64 k, const Planes& a, bool is_turned,
+                     const Planes& b, const Planes& c, bool add, const Lines& ahead) {
+  for (i64 plane = 0; plane < planes; ++plane)
     multiply(m, n, k, {a.at(plane), is_turned ? 1 : a.row_stride, is_turned ? a.row_stride : 1},
-             b.at(plane), b.row_stride, c.at(plane), c.row_stride, add, ahead.part(plane, kPlanes));
+             b.at(plane), b.row_stride, c.at(plane), c.row_stride, add, ahead.part(plane, planes));
 }
 
-void list_tiles(Lines& lines, const Tiles& tiles, Range rows, const Tensor& image, Range band) {
+template <int Side>
+void list_tiles(Lines& lines, const Tiles<Side>& tiles, Range rows, const Tensor& image,
+                Range band) {
   const i64 bytes = width(image.dtype), channels = image.shape.back();
   for (i64 row = 0; row < rows.size; ++row)
     tiles.for_output_rows(rows.begin + row, [&](int, i64 pixel, i64 length, i64 step) {
@@ -191,60 +204,49 @@ void list_tiles(Lines& lines, const Tiles& tiles, Range rows, const Tensor& imag
     });
 }
 
-void write_tiles(const Planes& sums, const Tiles& tiles, Range rows, const Tensor& y, Range band,
-                 const Epilogue& epilogue) {
+template <int Side>
+void write_tiles(const Planes& sums, const Tiles<Side>& tiles, Range rows, const Tensor& y,
+                 Range band, const Epilogue& epilogue) {
   const i64 channels = y.shape.back();
   for (i64 row = 0; row < rows.size; ++row) {
-    float values[16 * kBand];
+    alignas(Vec) float values[Side * Side * kBand];
     for (i64 j = 0; j < band.size; j += kLanes)
-      transform<OutputTransform>([&](int i) { return load(sums.at(i, row, j)); },
-                                 [&](int i, Vec v) { store(values + i * kBand + j, v); });
+      transform<Interpolation<Side + 2, Side>>(
+          [&](int i) { return load(sums.at(i, row, j)); },
+          [&](int i, Vec v) { store(values + i * kBand + j, v); });
     tiles.for_output_rows(rows.begin + row, [&](int i, i64 pixel, i64 length, i64 step) {
-      epilogue.write_rows(values + 4 * i * kBand, kBand, length, band.size, y,
+      epilogue.write_rows(values + Side * i * kBand, kBand, length, band.size, y,
                           pixel * channels + band.begin, step * channels, band.begin);
     });
   }
 }
 
+template <int Points>
 void write_kernels(const Planes& sums, const Tensor& dw, Range in, Range out) {
   const i64 length = dw.shape.back();
   for (i64 c = 0; c < in.size; ++c)
     for_lanes(out.size, [sums, c, length, to = dw.as() + (in.begin + c) * 9 * length + out.begin](
                             i64 j, i64 m) {
-      transform<KernelGradientTransform>([&](int i) { return load(sums.at(i, c, j)); },
-                                         [&](int i, Vec v) { store(to + i * length + j, v, m); });
+      transform<Interpolation<Points, 3>>([&](int i) { return load(sums.at(i, c, j)); },
+                                          [&](int i, Vec v) { store(to + i * length + j, v, m); });
     });
 }
 
 i64 band_stride(i64 channels) { return spread(std::min(channels, kBand)); }
 
-}  // namespace
-
-bool winograd_pays(const ConvShape& s, int arithmetic) {
-  if (s.kernel != Triple{1, 3, 3} || volume(s.stride) != 1 || s.pad[0] != 0 || s.batch == 0 ||
-      s.is_depthwise())
-    return false;
-  // In multiply-adds: a tile's transforms cost about 16 a channel and plane, a kernel's 8 a plane.
-  const double pairs = s.group_in() * s.out_channels, tiles = Tiles(s).count();
-  const double cost =
-      kPlanes * (tiles * (pairs + 16. * (s.in_channels + s.out_channels)) + 8 * pairs);
-  // The direct sum has less to set up, and in bfloat16 does two terms at once.
-  return cost < (arithmetic == kBF16 ? 0.45 : 0.85) * 9 * pairs * s.batch * volume(s.out) *
-                    Windows::forward(s).coverage();
-}
-
-void winograd(const ConvShape& s, const Tensor& x, const Tensor& weight, const Tensor& y,
-              const Epilogue& epilogue) {
-  const Tiles tiles(s);
+template <int Side>
+void convolve(const Tiles<Side>& tiles, const ConvShape& s, const Tensor& x, const Tensor& weight,
+              const Tensor& y, const Epilogue& epilogue) {
+  constexpr int kPoints = Side + 2, kPlanes = kPoints * kPoints;
   const Range in{0, s.group_in()};
   Cut down(tiles.count(), 1, kTiles), across(s.group_out(), kTileColumns, kChannels * kLanes / 8);
   const i64 tasks = share_out(s.groups, {&down, &across});
   // With few tiles, most traffic is the kernels', and half a band of those stays in cache.
   const i64 strip = std::min(across.longest(), down.longest() < 56 ? kBand / 2 : kBand);
   const i64 stride = round_up(strip, kLanes);
-  const PlaneMemory inputs(1, band_stride(in.size));
-  const PlaneMemory kernels(1, strip < kBand ? stride : spread(stride));
-  const PlaneMemory sums(in.bands() > 1 ? ceil_div(across.longest(), strip) : 1, stride);
+  const PlaneMemory inputs(1, kPlanes, band_stride(in.size));
+  const PlaneMemory kernels(1, kPlanes, strip < kBand ? stride : spread(stride));
+  const PlaneMemory sums(in.bands() > 1 ? ceil_div(across.longest(), strip) : 1, kPlanes, stride);
   parallel_tasks(tasks, [&](i64 task, i64 thread) {
     const i64 group = task / across.parts % s.groups;
     const Range rows = down.part(task / across.parts / s.groups);
@@ -253,26 +255,27 @@ void winograd(const ConvShape& s, const Tensor& x, const Tensor& weight, const T
     Lines ahead;
     for (i64 i = 0; i < in.bands(); ++i) {
       const bool is_last = i + 1 == in.bands();
-      transform_tiles<InputTransform>(tiles, rows, x, in.band(i).shifted(group * in.size),
-                                      inputs(thread));
+      transform_tiles<InputTransform<kPoints>>(tiles, rows, x, in.band(i).shifted(group * in.size),
+                                               inputs(thread));
       for (i64 j = 0; j < out.bands(); ++j) {
         const Planes total = sums(thread, in.bands() > 1 ? j : 0);
-        transform_kernels(weight, in.band(i), out.band(j), kernels(thread));
+        transform_kernels<kPoints>(weight, in.band(i), out.band(j), kernels(thread));
         ahead.clear();
         if (const i64 next = i * out.bands() + j + 1; next < in.bands() * out.bands())
           list_kernels(ahead, weight, in.band(next / out.bands()), out.band(next % out.bands()));
         if (is_last) list_tiles(ahead, tiles, rows, y, out.band(j));
-        multiply_planes(rows.size, out.band(j).size, in.band(i).size, inputs(thread), false,
-                        kernels(thread), total, i > 0, ahead);
+        multiply_planes(kPlanes, rows.size, out.band(j).size, in.band(i).size, inputs(thread),
+                        false, kernels(thread), total, i > 0, ahead);
         if (is_last) write_tiles(total, tiles, rows, y, out.band(j), epilogue);
       }
     }
   });
 }
 
-void winograd_weight_gradient(const ConvShape& s, const Tensor& x, const Tensor& dy,
-                              const Tensor& dw) {
-  const Tiles tiles(s);
+template <int Side>
+void correlate(const Tiles<Side>& tiles, const ConvShape& s, const Tensor& x, const Tensor& dy,
+               const Tensor& dw) {
+  constexpr int kPoints = Side + 2, kPlanes = kPoints * kPoints;
   Cut down(s.group_in(), kTileColumns, kChannels), across(s.group_out(), kTileColumns, kChannels);
   // Each layer of tiles has a gradient of its own, so a layer has to be long to be worth it.
   Cut layers(tiles.count(), 2 * kTiles, tiles.count());
@@ -280,9 +283,9 @@ void winograd_weight_gradient(const ConvShape& s, const Tensor& x, const Tensor&
   const Scratch others(dw.size(), layers.parts - 1);
   const i64 strips = ceil_div(across.longest(), kBand);
   const bool in_one_go = layers.longest() <= kTiles;
-  const PlaneMemory inputs(1, band_stride(down.longest()));
-  const PlaneMemory gradients(strips, band_stride(across.longest()));
-  const PlaneMemory sums(in_one_go ? 1 : ceil_div(down.longest(), kBand) * strips,
+  const PlaneMemory inputs(1, kPlanes, band_stride(down.longest()));
+  const PlaneMemory gradients(strips, kPlanes, band_stride(across.longest()));
+  const PlaneMemory sums(in_one_go ? 1 : ceil_div(down.longest(), kBand) * strips, kPlanes,
                          round_up(std::min(across.longest(), kBand), kLanes));
   parallel_tasks(tasks, [&](i64 task, i64 thread) {
     const i64 block = task / across.parts / down.parts, group = block % s.groups,
@@ -297,24 +300,55 @@ void winograd_weight_gradient(const ConvShape& s, const Tensor& x, const Tensor&
       const Range rows = batches.part(batch).shifted(layers.part(layer).begin);
       const bool is_last = batch + 1 == batches.parts;
       for (i64 j = 0; j < out.bands(); ++j)
-        transform_tiles<OutputGradientTransform>(tiles, rows, dy, out.band(j),
-                                                 gradients(thread, j));
+        transform_tiles<Evaluation<Side, kPoints>>(tiles, rows, dy, out.band(j),
+                                                   gradients(thread, j));
       for (i64 i = 0; i < in.bands(); ++i) {
-        transform_tiles<InputTransform>(tiles, rows, x, in.band(i).shifted(group * s.group_in()),
-                                        inputs(thread));
+        transform_tiles<InputTransform<kPoints>>(
+            tiles, rows, x, in.band(i).shifted(group * s.group_in()), inputs(thread));
         for (i64 j = 0; j < out.bands(); ++j) {
           const Planes total = sums(thread, in_one_go ? 0 : i * strips + j);
           ahead.clear();
           if (is_last) list_kernels(ahead, result, in.band(i), out.band(j));
-          multiply_planes(in.band(i).size, out.band(j).size, rows.size, inputs(thread), true,
-                          gradients(thread, j), total, batch > 0, ahead);
-          if (is_last) write_kernels(total, result, in.band(i), out.band(j));
+          multiply_planes(kPlanes, in.band(i).size, out.band(j).size, rows.size, inputs(thread),
+                          true, gradients(thread, j), total, batch > 0, ahead);
+          if (is_last) write_kernels<kPoints>(total, result, in.band(i), out.band(j));
         }
       }
     }
   });
   for (i64 layer = 1; layer < layers.parts; ++layer)
     copy({dw.shape, kF32, reinterpret_cast<char*>(others[layer - 1])}, {dw, true});
+}
+
+// Calls f with the tiles that cover this image at least cost.
+template <class F>
+auto with_tiles(const ConvShape& s, F&& f) {
+  const Tiles<4> small(s);
+  const Tiles<5> large(s);
+  return large.cost() < 0.9 * small.cost() ? f(large) : f(small);
+}
+
+}  // namespace
+
+bool winograd_pays(const ConvShape& s, int arithmetic) {
+  if (s.kernel != Triple{1, 3, 3} || volume(s.stride) != 1 || s.pad[0] != 0 || s.batch == 0 ||
+      s.is_depthwise())
+    return false;
+  const double direct =
+      9. * s.group_in() * s.out_channels * s.batch * volume(s.out) * Windows::forward(s).coverage();
+  // The direct sum has less to set up, and in bfloat16 does two terms at once.
+  return with_tiles(s, [](const auto& tiles) { return tiles.cost(); }) <
+         (arithmetic == kBF16 ? 0.45 : 0.85) * direct;
+}
+
+void winograd(const ConvShape& s, const Tensor& x, const Tensor& weight, const Tensor& y,
+              const Epilogue& epilogue) {
+  with_tiles(s, [&](const auto& tiles) { convolve(tiles, s, x, weight, y, epilogue); });
+}
+
+void winograd_weight_gradient(const ConvShape& s, const Tensor& x, const Tensor& dy,
+                              const Tensor& dw) {
+  with_tiles(s, [&](const auto& tiles) { correlate(tiles, s, x, dy, dw); });
 }
 
 }  // namespace gmp

@@ -53,7 +53,7 @@ class SquareSum {
 // Finite exactly when all n values are.
 template <class T>
 double sum_of_squares(const T* x, int64_t n) {
-  const auto total = [&](auto squares) {
+  const auto total = [&](auto&& squares) {
     for_lanes(n, [&, x](int64_t i, int64_t count) { squares.add(i, load(x + i, count)); });
     return squares.total();
   };
