@@ -46,6 +46,7 @@ CASES = {
     "3x3, winograd": (lambda: nn.Conv2D(70, 3, padding=1), (5, 67, 27, 30)),
     "3x3, winograd, 4x4 tiles": (lambda: nn.Conv2D(130, 3, padding=1), (5, 141, 16, 12)),
     "3x3, winograd, 5x5 tiles": (lambda: nn.Conv2D(130, 3, padding=1), (5, 141, 14, 15)),
+    "3x3, winograd, many tiles": (lambda: nn.Conv2D(31, 3, padding=1), (6, 30, 64, 64)),
     "3x3, winograd, no padding": (lambda: nn.Conv2D(32, 3), (2, 40, 14, 18)),
     "3x3, winograd, dilated": (lambda: nn.Conv2D(48, 3, padding=2, dilation=2), (2, 48, 15, 16)),
     "3x3, winograd, grouped": (lambda: nn.Conv2D(66, 3, padding=1, groups=2), (2, 70, 16, 16)),
@@ -143,6 +144,18 @@ def test_weight_gradients_arrive_in_fp32(case, dtype, engine):
 def test_gradients_of_two_readers_are_summed(layer, dtype, engine):
     make, shape = CASES[layer]
     check(Model(lambda F, x, a, b: a(x) + b(x), make(), make()), [shape], dtype)
+
+
+@pytest.mark.parametrize("case", ["3x3, winograd, 5x5 tiles", "3x3, winograd, many tiles"])
+@pytest.mark.parametrize("half_weights", [False, True])
+def test_a_shared_weight_gets_both_gradients(case, half_weights, dtype, engine):
+    make, shape = CASES[case]
+    net = Model(lambda F, x, y, layer: [layer(x), layer(y)], make())
+    inputs = [exact(shape, seed) for seed in range(2)]
+    expected = step(initialize(net, *inputs), inputs)
+    if half_weights:
+        gluon_mp.cast(net, dtype)
+    assert_close(under_amp(net, inputs, dtype), expected, dtype)
 
 
 WITH_A_WEIGHT = {

@@ -128,10 +128,9 @@ class GatheringConvolver : public Convolver {
       return gemm({s_.groups, s_.group_out(), depth(), windows.count()}, outputs.t(),
                   windows_of(windows, x, depth()), matrix(dw.tensor), Epilogue::into(dw),
                   arithmetic_);
+    if (winograd_) return winograd_weight_gradient(s_, x, dy, dw);
     const Target sums{Tensor::empty({depth(), s_.out_channels})};
-    if (winograd_)
-      winograd_weight_gradient(s_, x, dy, sums.tensor);
-    else if (s_.is_depthwise())
+    if (s_.is_depthwise())
       depthwise_weight_gradient(windows, x, dy, sums.tensor);
     else if (windows.coverage() == 1)
       sum_taps(windows, x, outputs, sums);

@@ -86,6 +86,6 @@ bool winograd_pays(const ConvShape& shape, int arithmetic);
 void winograd(const ConvShape& shape, const Tensor& x, const Tensor& weight, const Tensor& y,
               const Epilogue& epilogue);
 void winograd_weight_gradient(const ConvShape& shape, const Tensor& x, const Tensor& dy,
-                              const Tensor& dw);
+                              const Target& dw);
 
 }  // namespace gmp

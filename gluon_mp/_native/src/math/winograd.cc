@@ -178,7 +178,7 @@ void transform_kernels(const Tensor& weight, Range in, Range out, const Planes& 
   });
 }
 
-// Lists the part of a weight, or of its gradient, that joins two bands.
+// Lists the part of a weight that joins two bands.
 void list_kernels(Lines& lines, const Tensor& weight, Range in, Range out) {
   const i64 bytes = width(weight.dtype), length = weight.shape.back();
   lines.add(weight.data + (in.begin * 9 * length + out.begin) * bytes, out.size * bytes,
@@ -221,15 +221,30 @@ void write_tiles(const Planes& sums, const Tiles<Side>& tiles, Range rows, const
   }
 }
 
+// Lists the part of a gradient, with a row for each output channel, that joins two bands.
+void list_gradient(Lines& lines, const Tensor& dw, Range in, Range out) {
+  const i64 bytes = width(dw.dtype), length = dw.shape.back();
+  lines.add(dw.data + (out.begin * length + 9 * in.begin) * bytes, 9 * in.size * bytes, out.size,
+            length * bytes);
+}
+
 template <int Points>
-void write_kernels(const Planes& sums, const Tensor& dw, Range in, Range out) {
-  const i64 length = dw.shape.back();
-  for (i64 c = 0; c < in.size; ++c)
-    for_lanes(out.size, [sums, c, length, to = dw.as() + (in.begin + c) * 9 * length + out.begin](
-                            i64 j, i64 m) {
-      transform<Interpolation<Points, 3>>([&](int i) { return load(sums.at(i, c, j)); },
-                                          [&](int i, Vec v) { store(to + i * length + j, v, m); });
-    });
+void write_gradient(const Planes& sums, const Target& dw, Range in, Range out) {
+  constexpr i64 kSide = 16, kTaps = 9 * kSide;
+  const i64 length = dw.tensor.shape.back();
+  alignas(Vec) float taps[kTaps * kSide] = {}, turned[kSide * kTaps];
+  for (i64 column = 0; column < out.size; column += kSide)
+    for (i64 row = 0; row < in.size; row += kSide) {
+      const i64 rows = std::min(kSide, in.size - row), columns = std::min(kSide, out.size - column);
+      for (i64 c = 0; c < rows; ++c)
+        for (i64 j = 0; j < columns; j += kLanes)
+          transform<Interpolation<Points, 3>>(
+              [&](int i) { return load(sums.at(i, row + c, column + j)); },
+              [&](int i, Vec v) { store(taps + (9 * c + i) * kSide + j, v); });
+      transpose_block(taps, kSide, turned, kTaps, 9 * rows, columns);
+      dw.tensor.write_rows((out.begin + column) * length + 9 * (in.begin + row), length, columns,
+                           9 * rows, turned, kTaps, dw.add);
+    }
 }
 
 i64 band_stride(i64 channels) { return spread(std::min(channels, kBand)); }
@@ -274,13 +289,18 @@ void convolve(const Tiles<Side>& tiles, const ConvShape& s, const Tensor& x, con
 
 template <int Side>
 void correlate(const Tiles<Side>& tiles, const ConvShape& s, const Tensor& x, const Tensor& dy,
-               const Tensor& dw) {
+               const Target& dw) {
   constexpr int kPoints = Side + 2, kPlanes = kPoints * kPoints;
   Cut down(s.group_in(), kTileColumns, kChannels), across(s.group_out(), kTileColumns, kChannels);
   // Each layer of tiles has a gradient of its own, so a layer has to be long to be worth it.
   Cut layers(tiles.count(), 2 * kTiles, tiles.count());
   const i64 tasks = share_out(s.groups, {&down, &across, &layers});
-  const Scratch others(dw.size(), layers.parts - 1);
+  const Shape matrix{s.out_channels, 9 * s.group_in()};
+  std::vector<Target> results{{dw.tensor.view(matrix), dw.add}};
+  if (layers.parts > 1) {
+    results.resize(layers.parts);
+    for (Target& result : results) result = {Tensor::empty(matrix)};
+  }
   const i64 strips = ceil_div(across.longest(), kBand);
   const bool in_one_go = layers.longest() <= kTiles;
   const PlaneMemory inputs(1, kPlanes, band_stride(down.longest()));
@@ -293,8 +313,7 @@ void correlate(const Tiles<Side>& tiles, const ConvShape& s, const Tensor& x, co
     const Range in = down.part(task / across.parts % down.parts);
     const Range out = across.part(task % across.parts).shifted(group * s.group_out());
     const Cut batches(layers.part(layer).size, 1, kTiles);
-    Tensor result = dw;
-    if (layer) result.data = reinterpret_cast<char*>(others[layer - 1]);
+    const Target& result = results[layer];
     Lines ahead;
     for (i64 batch = 0; batch < batches.parts; ++batch) {
       const Range rows = batches.part(batch).shifted(layers.part(layer).begin);
@@ -308,16 +327,17 @@ void correlate(const Tiles<Side>& tiles, const ConvShape& s, const Tensor& x, co
         for (i64 j = 0; j < out.bands(); ++j) {
           const Planes total = sums(thread, in_one_go ? 0 : i * strips + j);
           ahead.clear();
-          if (is_last) list_kernels(ahead, result, in.band(i), out.band(j));
+          if (is_last) list_gradient(ahead, result.tensor, in.band(i), out.band(j));
           multiply_planes(kPlanes, in.band(i).size, out.band(j).size, rows.size, inputs(thread),
                           true, gradients(thread, j), total, batch > 0, ahead);
-          if (is_last) write_kernels<kPoints>(total, result, in.band(i), out.band(j));
+          if (is_last) write_gradient<kPoints>(total, result, in.band(i), out.band(j));
         }
       }
     }
   });
   for (i64 layer = 1; layer < layers.parts; ++layer)
-    copy({dw.shape, kF32, reinterpret_cast<char*>(others[layer - 1])}, {dw, true});
+    copy(results[layer].tensor, {results[0].tensor, true});
+  if (layers.parts > 1) copy(results[0].tensor, dw);
 }
 
 // Calls f with the tiles that cover this image at least cost.
@@ -347,7 +367,7 @@ void winograd(const ConvShape& s, const Tensor& x, const Tensor& weight, const T
 }
 
 void winograd_weight_gradient(const ConvShape& s, const Tensor& x, const Tensor& dy,
-                              const Tensor& dw) {
+                              const Target& dw) {
   with_tiles(s, [&](const auto& tiles) { correlate(tiles, s, x, dy, dw); });
 }
 
