@@ -61,10 +61,10 @@ def layers(blocks: int) -> None:
 
 def shapes(count: int) -> None:
     net = network(2, 16)
-    sizes = itertools.product(range(47, 7, -1), repeat=2)
+    sizes = itertools.product(range(52, 7, -1), repeat=2)
     for index, size in enumerate(itertools.islice(sizes, count), 1):
         seconds(net, (2, 16, *size))
-        if index in (count // 10, count // 2, count):
+        if index in (count // 20, count // 2, count):
             print(f"after {index} shapes: {resident_mib():.0f} MiB")
 
 
@@ -73,5 +73,5 @@ if __name__ == "__main__":
         gluon_mp.amp.init("bfloat16", layout_optimization=True)
         {"batch": batch, "layers": layers, "shapes": shapes}[sys.argv[1]](int(sys.argv[2]))
     else:
-        for part in ("batch 4", "batch 40", "layers 50", "shapes 1000"):
+        for part in ("batch 4", "batch 40", "layers 50", "shapes 2000"):
             subprocess.run([sys.executable, __file__, *part.split()], check=True)

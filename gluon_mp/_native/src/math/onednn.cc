@@ -13,8 +13,11 @@ using Desc = dnnl::memory::desc;
 using Tag = dnnl::memory::format_tag;
 
 const dnnl::engine& engine() {
-  static const auto& cpu = *new dnnl::engine(dnnl::engine::kind::cpu, 0);
-  return cpu;
+  static const auto* cpu = [] {
+    dnnl::set_primitive_cache_capacity(0);  // it would keep the kernels that `cached_kernel` drops
+    return new dnnl::engine(dnnl::engine::kind::cpu, 0);
+  }();
+  return *cpu;
 }
 
 dnnl::memory::data_type type_of(int dtype) {
@@ -94,7 +97,7 @@ std::string bytes_of(const Shape& numbers) {
 }
 
 // A kernel holds some hundred kilobytes of code. A large model needs a few hundred for one shape.
-constexpr size_t kMostKernels = 2048;
+constexpr size_t kMostKernels = 768, kMostVerdicts = 4096;
 
 template <class Make>
 Found cached_kernel(const std::string& key, const std::vector<int>& arguments, Make&& make) {
@@ -150,7 +153,7 @@ class OnednnConvolver : public Convolver {
 
   bool usable(bool any_kernel) const {
     // oneDNN has faults that depend on the CPU and the threads, so each new shape is tried once.
-    static auto& verdicts = *new Lru<bool>(kMostKernels);
+    static auto& verdicts = *new Lru<bool>(kMostVerdicts);
     return verdicts.get(key_of({forward_only_, data_sums_, any_kernel, thread_count()}), [&] {
       OnednnConvolver trial = *this;
       trial.forward_only_ = false;
