@@ -31,7 +31,7 @@ sweep: $(VENV)/installed
 	$(PYTHON) -m tests.families
 
 benchmark: $(VENV)/installed
-	$(PYTHON) benchmarks/steps.py --chart docs/speed.png $(if $(TORCH_PYTHON),--torch-python $(TORCH_PYTHON))
+	$(PYTHON) benchmarks/steps.py --rounds 7 --patience 120 --chart docs/speed.png $(if $(TORCH_PYTHON),--torch-python $(TORCH_PYTHON))
 
 $(VENV)/installed: pyproject.toml setup.py $(NATIVE)
 	test -x $(PYTHON) || $(BASE_PYTHON) -m venv $(VENV)
