@@ -5,7 +5,7 @@ from mxnet import autograd, gluon, nd
 
 import gluon_mp
 from gluon_mp import amp
-from gluon_mp.amp import _hybrid
+from gluon_mp._runtime import compiled
 
 #: Half the spacing of each dtype's values, relative to their size.
 ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
@@ -115,4 +115,4 @@ def half(F, x):
 
 def planned(net):
     """The nodes that a hybridized Block was last compiled to, before its lowering."""
-    return list(_hybrid._forms[net].by_key.values())[-1].planned.nodes
+    return list(compiled._forms[net].by_key.values())[-1].planned.nodes

@@ -12,10 +12,10 @@ from mxnet.ndarray import register
 from mxnet.ndarray.numpy import _api_internal
 
 from .._dtypes import BFLOAT16
+from .._runtime.bfloat16_arrays import NUMPY_NAME
+from .._runtime.patches import Patches
 from .arrays import operator_handle
-from .bfloat16_arrays import NUMPY_NAME
-from .patches import Patches
-from .symbols import name_of_handle
+from .registry import name_of_handle
 
 stock_invoke = register._imperative_invoke
 _stock_call = nd.CachedOp.__call__

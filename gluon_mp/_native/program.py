@@ -11,7 +11,7 @@ from typing import NamedTuple
 import mxnet as mx
 
 from .._dtypes import CODES
-from .._mxnet.symbols import load_operators
+from .._mxnet.registry import load_operators
 from . import loader
 
 OPERATOR = "_gluon_mp_program"

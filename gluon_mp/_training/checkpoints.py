@@ -9,7 +9,7 @@ import numpy as np
 from mxnet import gluon
 
 from .._dtypes import FLOAT16, FLOAT32, HALVES
-from .._mxnet.gradients import parameter_dtype
+from .._mxnet.buffers import parameter_dtype
 from .._mxnet.structure import assign, named_parameters, value_of
 from . import archive, records, states, statistics
 from .archive import File, Tensors

@@ -7,10 +7,9 @@ import mxnet as mx
 import numpy as np
 from mxnet import autograd, nd
 
-from .._arrays import convert
 from .._dtypes import FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of, invoke
-from .._mxnet.gradients import (
+from .._mxnet.buffers import (
     grads_of,
     mark_fresh,
     parameter_dtype,
@@ -18,9 +17,10 @@ from .._mxnet.gradients import (
     take_fresh,
     trainable,
 )
-from .._mxnet.half_parameters import copy_as
-from .._mxnet.trainer import Parts
+from .._runtime.casts import convert
+from .._runtime.half_parameters import copy_as
 from . import survey
+from .parts import Parts
 
 
 class _StandIn(NamedTuple):

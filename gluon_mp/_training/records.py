@@ -8,8 +8,8 @@ import mxnet as mx
 import numpy as np
 from mxnet import nd
 
-from .._arrays import array, asnumpy
-from .._mxnet.gradients import classic
+from .._mxnet.buffers import classic
+from .._runtime.casts import array, asnumpy
 from .archive import Tensors
 from .scalers import LossScaler, count, scaler_from_json, scaler_to_json
 from .step import Stepper

@@ -11,7 +11,7 @@ import numpy as np
 from mxnet import gluon, nd
 
 from .._dtypes import FLOAT32, HALVES
-from .._mxnet.gradients import parameter_dtype
+from .._mxnet.buffers import parameter_dtype
 from .._mxnet.structure import storage_type, stored_as
 from .._warnings import warn_once
 from ..optimizer._state import State

@@ -9,10 +9,10 @@ from enum import Enum, auto
 from mxnet import autograd, nd
 from mxnet.gluon import Parameter
 
-from .._arrays import convert
 from .._dtypes import FLOAT32, FLOATS
 from .._mxnet.arrays import dtype_of, invoke
-from .._mxnet.gradients import classic, is_buffer, is_constant, storage
+from .._mxnet.buffers import classic, is_buffer, is_constant, storage
+from .._runtime.casts import convert
 
 # A SymbolBlock does not mark its statistics. They have one value a channel, unlike frozen weights.
 _MOST_CHANNELS = 1 << 16

@@ -8,13 +8,13 @@ import numpy as np
 from mxnet.gluon import Parameter
 
 from .._dtypes import FLOAT16, HALVES
-from .._mxnet.gradients import grads_of, parameter_dtypes, trainer_of, weights_of
-from .._mxnet.trainer import Parts
+from .._mxnet.buffers import grads_of, parameter_dtypes, trainer_of, weights_of
 from .._policy.levels import active_policy
 from .._warnings import warn_once
 from ..optimizer._mixin import scaling_gradients
 from . import statistics, survey
 from .gradients import Gradients
+from .parts import Parts
 from .scalers import LossScaler, make_scaler, number
 from .statistics import Owner
 from .tracking import Schedule, numbers_of

@@ -6,11 +6,11 @@ import mxnet as mx
 import numpy as np
 from mxnet import nd
 
-from .._arrays import convert
 from .._dtypes import BFLOAT16, FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of, invoke, is_gpu
-from .._mxnet.half_parameters import copy_as
-from .._native.step import sum_of_squares
+from .._native.fused_step import sum_of_squares
+from .._runtime.casts import convert
+from .._runtime.half_parameters import copy_as
 
 # The most arrays that `multi_all_finite` takes on a GPU.
 _GROUP = 200

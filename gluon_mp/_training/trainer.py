@@ -7,13 +7,13 @@ from typing import Any
 
 from mxnet import gluon
 
-from .._mxnet.kvstore import is_horovod
-from .._mxnet.trainer import Base, Parts
 from ..optimizer import create
 from ..optimizer._mixin import with_masters
 from . import states
+from .parts import Base, Parts
 from .scalers import LossScaler
 from .step import Stepper
+from .stores import is_horovod
 from .watching import watch_statistics
 
 

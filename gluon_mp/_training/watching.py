@@ -6,7 +6,7 @@ from typing import Any
 from mxnet import autograd
 from mxnet.gluon import Parameter
 
-from .._mxnet.patches import Patches, install_once
+from .._runtime.patches import Patches, install_once
 from . import statistics
 
 

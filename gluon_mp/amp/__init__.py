@@ -1,8 +1,14 @@
 """Automatic mixed precision. A drop-in for `mxnet.contrib.amp`."""
 
-from ._convert import convert_bucketing_module, convert_hybrid_block, convert_model, convert_symbol
-from ._diagnosis import diagnose
-from ._explain import explain
+from .._export.conversion import (
+    convert_bucketing_module,
+    convert_hybrid_block,
+    convert_model,
+    convert_symbol,
+)
+from .._inspect.diagnosis import diagnose
+from .._inspect.explanation import explain
+from .._runtime.scopes import autocast
 from ._functions import float_function, half_function, promote_function
 from ._lists import (
     list_conditional_fp32_ops,
@@ -14,7 +20,6 @@ from ._lists import (
     list_widest_type_cast,
 )
 from ._scaling import init_trainer, scale_loss, unscale
-from ._scope import autocast
 from ._setup import init, prepare, reset
 
 __all__ = [

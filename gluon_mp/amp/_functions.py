@@ -9,8 +9,8 @@ from .._dtypes import FLOAT32
 from .._graph import marks
 from .._mxnet.arrays import dtype_of
 from .._policy.rules import widest
-from . import _hooks, _scope
-from ._edges import calls, edge, is_floating
+from .._runtime import patch_table, scopes
+from .._runtime.edges import calls, edge, is_floating
 
 Function = Callable[..., Any]
 
@@ -41,22 +41,22 @@ def _decorate(function: Function, role: str, cast_back: bool) -> Function:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        dtypes = [dtype_of(x) for x in _scope.arrays_in((args, kwargs)) if is_floating(x)]
-        policy = _scope.setting(False).policy
+        dtypes = [dtype_of(x) for x in scopes.arrays_in((args, kwargs)) if is_floating(x)]
+        policy = scopes.setting(False).policy
         targets = {
             marks.FLOAT: FLOAT32,
             marks.HALF: policy.dtype if policy else None,
             marks.WIDEST: widest(dtypes),
             marks.BACK: widest(dtypes[:1]),
         }
-        if not _hooks.are_installed():
+        if not patch_table.are_installed():
             targets = dict.fromkeys(targets)
         call = next(calls)
-        args, kwargs = _scope.map_leaves(edge(role, call, targets[role]), (args, kwargs))
-        with nullcontext() if role == marks.HALF else _scope.autocast(False):
+        args, kwargs = scopes.map_leaves(edge(role, call, targets[role]), (args, kwargs))
+        with nullcontext() if role == marks.HALF else scopes.autocast(False):
             result = function(*args, **kwargs)
         if not cast_back:
             return result
-        return _scope.map_leaves(edge(marks.BACK, call, targets[marks.BACK]), result)
+        return scopes.map_leaves(edge(marks.BACK, call, targets[marks.BACK]), result)
 
     return wrapper

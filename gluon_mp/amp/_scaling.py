@@ -6,14 +6,14 @@ from typing import Any
 
 from mxnet import autograd, nd
 
-from .._arrays import convert
 from .._dtypes import FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of, invoke
-from .._mxnet.gradients import trainer_of
+from .._mxnet.buffers import trainer_of
+from .._runtime import loss_heads
+from .._runtime.casts import convert
 from .._training.scalers import LossScaler, NoLossScaler
 from .._training.step import LIVE, Stepper
 from .._training.trainer import adopt, steppers_of
-from . import _loss_heads
 
 
 def init_trainer(
@@ -54,7 +54,7 @@ def scale_loss(loss: Any, optimizer_or_trainer: Any) -> Iterator[Any]:
     listeners = [other.gradients.overhear(factor) for other in others]
     scaled = losses if factor == 1 else _multiplied(losses, factor)
     try:
-        with _loss_heads.scaled_by(factor):
+        with loss_heads.scaled_by(factor):
             yield scaled if several else scaled[0]
     finally:
         for finish in listeners:

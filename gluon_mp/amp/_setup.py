@@ -9,10 +9,10 @@ from mxnet.gluon import Block
 from .. import _dtypes
 from .._dtypes import FLOAT32, FLOATS, HALVES
 from .._mxnet import blocks
-from .._mxnet.symbols import registered_name
+from .._mxnet.registry import registered_name
 from .._policy.levels import Policy, active_policy, make_policy, set_active_policy
+from .._runtime import patch_table
 from .._warnings import forget_warnings
-from . import _hooks
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
 
@@ -53,7 +53,7 @@ def init(
             f"amp.init was already called with other settings ({_difference(policy)}). Call "
             "amp.reset() first."
         )
-    _hooks.install()
+    patch_table.install()
     set_active_policy(policy)
 
 
@@ -104,11 +104,11 @@ def reset() -> None:
     that it runs on.
     """
     set_active_policy(None)
-    if _hooks.keepers:
+    if patch_table.keepers:
         gc.collect()
-    if not _hooks.keepers:
-        _hooks.uninstall()
-    _hooks.release_memory()
+    if not patch_table.keepers:
+        patch_table.uninstall()
+    patch_table.release_memory()
     forget_warnings()
 
 
@@ -125,13 +125,13 @@ def cast(block: AnyBlock, dtype: Any) -> AnyBlock:
     if name in HALVES:
         keep_hooks_for(block)
     else:
-        _hooks.keepers.discard(block)
+        patch_table.keepers.discard(block)
     return block
 
 
 def keep_hooks_for(block: Block) -> None:
-    _hooks.install()
-    _hooks.keepers.add(block)
+    patch_table.install()
+    patch_table.keepers.add(block)
 
 
 def prepare(net: AnyBlock) -> AnyBlock:
@@ -146,7 +146,7 @@ def prepare(net: AnyBlock) -> AnyBlock:
 def _cast_parameters(block: Block, dtype: str, keep_norms: bool) -> None:
     if not isinstance(block, Block):
         raise TypeError(f"expected a Gluon Block, not {type(block).__name__}")
-    _hooks.install()
+    patch_table.install()
     for param, role in blocks.parameter_roles(block).items():
         if param.dtype is None or _dtypes.name_of(param.dtype) in FLOATS:
             stays = role is blocks.Role.FIXED or (role is blocks.Role.NORM and keep_norms)

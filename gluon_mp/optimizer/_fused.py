@@ -8,7 +8,7 @@ from mxnet import nd
 
 from .._mxnet.optimizers import advance
 from .._native import loader
-from .._native.step import MAX_STATES, FusedStep, Row, Rule, Settings, limit
+from .._native.fused_step import MAX_STATES, FusedStep, Row, Rule, Settings, limit
 from ._state import Update, settle
 
 

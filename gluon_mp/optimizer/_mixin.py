@@ -10,9 +10,9 @@ from mxnet import autograd, nd
 
 from .._dtypes import HALVES
 from .._mxnet.arrays import dtype_of, is_gpu
-from .._mxnet.half_parameters import copy_as
 from .._mxnet.optimizers import begin_call
 from .._policy.levels import active_policy
+from .._runtime.half_parameters import copy_as
 from .._warnings import warn_once
 from . import _gpu
 from ._fused import KERNELS, update_fused

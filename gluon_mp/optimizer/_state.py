@@ -7,10 +7,10 @@ from typing import Any
 import mxnet as mx
 from mxnet import autograd, nd
 
-from .._arrays import convert
 from .._dtypes import FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of
-from .._mxnet.half_parameters import copy_as
+from .._runtime.casts import convert
+from .._runtime.half_parameters import copy_as
 
 
 # Saved optimizer states are pickles that name this class, so it can neither move nor be renamed.

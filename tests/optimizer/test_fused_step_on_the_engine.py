@@ -12,7 +12,7 @@ from mxnet import nd
 import gluon_mp
 from gluon_mp import optimizer as ours
 from gluon_mp._native import loader
-from gluon_mp._native.step import sum_of_squares
+from gluon_mp._native.fused_step import sum_of_squares
 
 pytestmark = pytest.mark.skipif(bool(loader.absence()), reason="no native core")
 
@@ -63,7 +63,8 @@ def test_numpy_style_arrays_of_any_rank():
 def test_a_stock_trainer_makes_few_engine_calls(monkeypatch):
     sizes = []
     monkeypatch.setattr(
-        "gluon_mp._native.step.FusedStep.push", lambda self, _, rates: sizes.append(len(rates[0]))
+        "gluon_mp._native.fused_step.FusedStep.push",
+        lambda self, _, rates: sizes.append(len(rates[0])),
     )
     params = [mx.gluon.Parameter(f"w{i}", shape=1) for i in range(70)]
     for param in params:

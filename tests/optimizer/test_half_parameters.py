@@ -7,8 +7,8 @@ from mxnet import gluon, nd
 
 import gluon_mp
 from gluon_mp import _dtypes, _warnings
-from gluon_mp._mxnet import half_parameters
-from gluon_mp._mxnet.patches import Patches
+from gluon_mp._runtime import half_parameters
+from gluon_mp._runtime.patches import Patches
 
 CONTEXTS = [mx.cpu(0), mx.cpu(1)]
 SHAPE = (4, 2, 3, 3)

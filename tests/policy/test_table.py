@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from gluon_mp import amp
-from gluon_mp._mxnet.symbols import registered_name
+from gluon_mp._mxnet.registry import registered_name
 from gluon_mp._policy import table
 from gluon_mp._policy.levels import make_policy
 from gluon_mp._policy.rules import Setting, decide

@@ -9,10 +9,11 @@ from mxnet.gluon import Constant, Parameter, ParameterDict
 from mxnet.gluon.utils import shape_is_known
 from mxnet.numpy import multiarray
 
-from .. import _arrays, _dtypes
+from .. import _dtypes
 from .._dtypes import BFLOAT16, FLOAT32, HALVES
+from .._mxnet.arrays import dtype_of, invoke
 from .._warnings import warn_once
-from .arrays import dtype_of, invoke
+from . import casts
 from .patches import Patches
 
 Original = Callable[..., Any]
@@ -49,7 +50,7 @@ def copy_as(x: nd.NDArray, dtype: str) -> nd.NDArray:
     """A copy of a dense or row-sparse array in `dtype`, rounded to nearest even."""
     if dtype_of(x) == dtype:
         return x.copy()
-    return _arrays.convert(x, dtype) if x.stype == "default" else x.astype(dtype)
+    return casts.convert(x, dtype) if x.stype == "default" else x.astype(dtype)
 
 
 def _converted(x: nd.NDArray, dtype: str) -> nd.NDArray:
@@ -156,7 +157,7 @@ def _set_data(original: Original, param: Parameter, data: Any) -> None:
     name = _half_name(param.dtype)
     if not isinstance(data, nd.NDArray):
         if name or _half_name(getattr(data, "dtype", None)):
-            data = _arrays.array(data, name or param.dtype)
+            data = casts.array(data, name or param.dtype)
             data = data.as_np_ndarray() if mx.util.is_np_array() else data
     elif param._data is not None and (name or dtype_of(data) in HALVES):
         data = _converted(data, dtype_of(param._data[0]))

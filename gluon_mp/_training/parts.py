@@ -6,8 +6,8 @@ from typing import Any
 import mxnet as mx
 from mxnet import gluon, nd
 
-from . import kvstore as stores
-from .gradients import weights_of
+from .._mxnet.buffers import weights_of
+from . import stores
 
 
 class Parts:

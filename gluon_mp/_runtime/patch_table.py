@@ -12,15 +12,15 @@ from mxnet.gluon import Block, HybridBlock, Parameter
 
 from .._dtypes import FLOAT32, HALVES
 from .._graph import marks
-from .._mxnet import bfloat16_arrays, half_parameters, hooks, parameters
+from .._mxnet import hooks, parameters
 from .._mxnet.arrays import dtype_of, is_on_cpu
 from .._mxnet.blocks import has_convolution
-from .._mxnet.patches import Patches, install_once, is_installed, remove_all
 from .._native import loader, program
 from .._policy.levels import active_policy
 from .._training.watching import watch_statistics
 from .._warnings import warn_once
-from . import _eager, _edges, _export, _handoff, _hybrid, _scope
+from . import bfloat16_arrays, compiled, eager, edges, exporting, half_parameters, handoff, scopes
+from .patches import Patches, install_once, is_installed, remove_all
 
 Original = Callable[..., Any]
 
@@ -56,14 +56,14 @@ def uninstall() -> None:
 
 
 def _install(patches: Patches) -> None:
-    hooks.intercept_operators(patches, _eager.concerns, _eager.run)
+    hooks.intercept_operators(patches, eager.concerns, eager.run)
     hooks.intercept_graphs(patches, _run_graph)
-    hooks.after_recording(patches, _handoff.end_pass)
+    hooks.after_recording(patches, handoff.end_pass)
     hooks.around_tensordot(patches, _in_fp32)
     half_parameters.install(patches)
     bfloat16_arrays.install(patches)
     patches.wrap(Block, "__call__", _call_block)
-    patches.wrap(HybridBlock, "export", _export.export_block)
+    patches.wrap(HybridBlock, "export", exporting.export_block)
     patches.wrap(Parameter, "data", _data)
     patches.wrap(Parameter, "set_data", _set_data)
     for owner, name in ((autograd, "backward"), (autograd, "grad"), (nd.NDArray, "backward")):
@@ -77,8 +77,8 @@ def _install(patches: Patches) -> None:
 
 
 def release_memory() -> None:
-    _hybrid.forget_all()
-    _handoff.end_pass()
+    compiled.forget_all()
+    handoff.end_pass()
     library = None if loader.absence() else program.core()
     if library:
         library.gmp_release_memory()
@@ -93,28 +93,28 @@ _progress = _Progress()
 
 def _run_graph(traced: hooks.Traced, arrays: Any) -> Any:
     _progress.ran_graph = True
-    return _hybrid.run(traced, arrays)
+    return compiled.run(traced, arrays)
 
 
 def _call_block(original: Original, block: Block, *args: Any) -> Any:
-    blocks = _scope.state.blocks
+    blocks = scopes.state.blocks
     if not blocks:
         _progress.ran_graph = False
-        _handoff.forget_unreachable()
+        handoff.forget_unreachable()
     if isinstance(block, mx.gluon.loss.Loss):
         # A loss may give its labels the dtype of its predictions, as GluonCV's does.
-        args = _scope.map_leaves(_edges.edge(marks.FLOAT, next(_edges.calls), FLOAT32), args)
+        args = scopes.map_leaves(edges.edge(marks.FLOAT, next(edges.calls), FLOAT32), args)
     blocks.append(block)
     try:
         result = original(block, *args)
         if len(blocks) > 1:
             return result
         _check_layout_flag(block, args)
-        return _scope.map_leaves(_handoff.widened, result)
+        return scopes.map_leaves(handoff.widened, result)
     finally:
         blocks.pop()
         if not blocks and not autograd.is_recording():
-            _handoff.end_pass()
+            handoff.end_pass()
 
 
 def _check_layout_flag(block: Block, args: Any) -> None:
@@ -135,7 +135,7 @@ def _data(original: Original, param: Parameter, *args: Any, **kwargs: Any) -> An
 
 
 def _set_data(original: Original, param: Parameter, data: Any) -> None:
-    _handoff.forget_weight_casts()
+    handoff.forget_weight_casts()
     original(param, data)
 
 
@@ -150,21 +150,21 @@ def _backward(original: Original, *args: Any, **kwargs: Any) -> Any:
             "penalty differentiates inside `with amp.autocast(False)`, on float32 parameters."
         ) from error
     finally:
-        _handoff.end_pass()  # a step may follow, within the same recording
+        handoff.end_pass()  # a step may follow, within the same recording
 
 
 def _view(original: Original, x: nd.NDArray, *args: Any, **kwargs: Any) -> Any:
     """Views bypass the operator hook, and their backward kernels are stock's."""
     dtype = dtype_of(x) if autograd.is_recording() else FLOAT32
-    if dtype not in HALVES or not is_on_cpu(x) or not _handoff.wants_gradient(x):
+    if dtype not in HALVES or not is_on_cpu(x) or not handoff.wants_gradient(x):
         return original(x, *args, **kwargs)
-    return _handoff.cast(original(_handoff.cast(x, FLOAT32), *args, **kwargs), dtype)
+    return handoff.cast(original(handoff.cast(x, FLOAT32), *args, **kwargs), dtype)
 
 
 def _in_fp32(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Runs code that the operator table cannot see into, as a hybridized graph would."""
-    if not _scope.is_inside():
+    if not scopes.is_inside():
         return original(*args, **kwargs)
-    args, kwargs = _scope.map_leaves(_handoff.widened, (args, kwargs))
-    with _scope.autocast(False):
-        return _scope.map_leaves(_handoff.widened, original(*args, **kwargs))
+    args, kwargs = scopes.map_leaves(handoff.widened, (args, kwargs))
+    with scopes.autocast(False):
+        return scopes.map_leaves(handoff.widened, original(*args, **kwargs))

@@ -12,13 +12,14 @@ import mxnet as mx
 from mxnet import nd
 from mxnet.gluon import HybridBlock, SymbolBlock
 
-from .._arrays import convert
 from .._dtypes import HALVES
-from .._graph import export
+from .._graph import exported
 from .._mxnet import blocks
 from .._mxnet.arrays import dtype_of
 from .._policy.levels import Policy, make_policy
-from . import _export, _setup
+from .._runtime import exporting
+from .._runtime.casts import convert
+from ..amp import _setup
 
 Arrays = Mapping[str, nd.NDArray]
 Names = Iterable[str] | None
@@ -49,13 +50,13 @@ def convert_symbol(
     if not isinstance(sym, mx.sym.Symbol):
         raise TypeError(f"convert_symbol takes a Symbol, not {type(sym).__name__}")
     policy = _policy(target_dtype, target_dtype_ops, fp32_ops, conditional_fp32_ops)
-    recipe = _export.recipe(policy, portable, _names(excluded_sym_names))
+    recipe = exporting.recipe(policy, portable, _names(excluded_sym_names))
     data = _names(data_names) or [name for name in sym.list_inputs() if name.startswith("data")]
-    sources = export.sources_of(sym, data, {})
+    sources = exported.sources_of(sym, data, {})
     if cast_optional_params:
-        narrow = export.only_narrowed(sym, sources, recipe)
-        sources = export.stored_narrow(sources, narrow, policy.dtype)
-    return export.mixed(sym, sources, recipe)
+        narrow = exported.only_narrowed(sym, sources, recipe)
+        sources = exported.stored_narrow(sources, narrow, policy.dtype)
+    return exported.mixed(sym, sources, recipe)
 
 
 def convert_model(
@@ -79,7 +80,7 @@ def convert_model(
     result = convert_symbol(
         sym, target_dtype, *lists, data, cast_optional_params, portable=portable
     )
-    needed = export.sources_of(result, data, {})
+    needed = exported.sources_of(result, data, {})
 
     def converted(params: Arrays) -> dict[str, nd.NDArray]:
         narrow = {name for name in params if name in needed and needed[name].dtype in HALVES}
@@ -137,11 +138,11 @@ def convert_hybrid_block(
     policy = _policy(target_dtype, target_dtype_ops, fp32_ops, conditional_fp32_ops)
     excluded = _names(excluded_sym_names)
     symbol, data = blocks.traced_symbol(block)
-    sources = export.sources_of(export.plain(symbol), data, {})
+    sources = exported.sources_of(exported.plain(symbol), data, {})
     # This also checks the excluded names, now and not at the first call.
-    narrow = export.only_narrowed(symbol, sources, export.Recipe(policy, True, excluded))
-    _setup.keep_hooks_for(result := blocks.symbol_copy(block, _export.ConvertedBlock))
-    result.conversion = _export.Conversion(policy, excluded, portable)
+    narrow = exported.only_narrowed(symbol, sources, exported.Recipe(policy, True, excluded))
+    _setup.keep_hooks_for(result := blocks.symbol_copy(block, exporting.ConvertedBlock))
+    result.conversion = exporting.Conversion(policy, excluded, portable)
     originals = block.collect_params()
     for name, param in result.collect_params().items():
         original = originals[name]

@@ -11,7 +11,7 @@ from mxnet.ndarray.numpy import _api_internal
 from mxnet.numpy import multiarray
 
 from .._dtypes import BFLOAT16, for_mxnet, for_numpy
-from .arrays import dtype_of, invoke
+from .._mxnet.arrays import dtype_of, invoke
 from .patches import Patches
 
 Original = Callable[..., Any]

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 from mxnet import autograd, nd
 
-from .._arrays import cast_unguarded, cast_with_ticket, guarded, is_native
 from .._dtypes import FLOAT32, HALVES
 from .._mxnet import parameters
 from .._mxnet.arrays import History, dtype_of, history_of, invoke
 from .._native import program
+from .casts import cast_unguarded, cast_with_ticket, guarded, is_native
 
 
 @dataclass

@@ -11,19 +11,19 @@ from typing import Any, NamedTuple
 from mxnet import autograd, nd
 from mxnet.gluon import HybridBlock
 
-from .._arrays import guarded
 from .._dtypes import HALVES
 from .._graph import symbols
 from .._graph.compiler import Lowering, Target, lower, plan
-from .._graph.export import exclude
+from .._graph.exported import exclude
 from .._graph.graph import VARIABLE, Graph, Source
 from .._graph.precision import LOSS_SCALE
 from .._graph.programs import would_be_added_to
 from .._mxnet.arrays import dtype_of, is_on_cpu
 from .._mxnet.hooks import Traced
 from .._native import program
-from . import _handoff, _loss_heads, _scope
-from ._export import ConvertedBlock
+from . import handoff, loss_heads, scopes
+from .casts import guarded
+from .exporting import ConvertedBlock
 
 #: Compiled forms kept for a Block. Most graphs need two: for training and for inference.
 _MOST_FORMS = 16
@@ -64,8 +64,8 @@ def forget_all() -> None:
 
 def run(traced: Traced, arrays: Sequence[nd.NDArray]) -> Any:
     on_gpu = not is_on_cpu(arrays[0])
-    blocks, observer = _scope.state.blocks, _scope.state.observer
-    setting = _scope.setting(on_gpu, in_model=True)
+    blocks, observer = scopes.state.blocks, scopes.state.observer
+    setting = scopes.setting(on_gpu, in_model=True)
     conversion = traced.block.conversion if isinstance(traced.block, ConvertedBlock) else None
     if conversion:
         setting = replace(setting, policy=conversion.policy)
@@ -78,16 +78,16 @@ def run(traced: Traced, arrays: Sequence[nd.NDArray]) -> Any:
     target = Target(setting, lowering, autograd.is_training(), is_outermost)
     compiled = _compiled(traced, arrays, facts, target)
     taps = recording and lowering is Lowering.NATIVE
-    hand_over = _handoff.use if taps else lambda x: x if _handoff.parameter_of(x) else guarded(x)
+    hand_over = handoff.use if taps else lambda x: x if handoff.parameter_of(x) else guarded(x)
     arrays = [
         hand_over(x) if fact.wants_gradient else x for x, fact in zip(arrays, facts, strict=True)
     ]
-    scale = _loss_heads.scale_on
+    scale = loss_heads.scale_on
     inputs = [scale(arrays[0].context) if i is None else arrays[i] for i in compiled.positions]
     launch = functools.partial(traced.run, compiled.cached_op, inputs)
     results = observer.graph(compiled.planned, lowering, launch) if observer else launch(None)
     if taps and not is_outermost:
-        return _scope.map_leaves(_handoff.adopt, results)
+        return scopes.map_leaves(handoff.adopt, results)
     return results
 
 
@@ -97,10 +97,10 @@ def _parameter_facts(dtype: str, wants_gradient: bool, is_sparse: bool) -> _Fact
 
 
 def _facts(x: nd.NDArray, recording: bool) -> _Facts:
-    known = _handoff.parameter_of(x)
+    known = handoff.parameter_of(x)
     if known:
         return _parameter_facts(known.dtype, recording and known.wants_gradient, known.is_sparse)
-    wants_gradient = recording and _handoff.wants_gradient(x)
+    wants_gradient = recording and handoff.wants_gradient(x)
     return _Facts(dtype_of(x), x.ndim, False, wants_gradient, x.stype != "default")
 
 
@@ -110,7 +110,7 @@ def _compiled(
     forms = _forms.get(traced.block)
     if forms is None or forms.cached_op is not traced.cached_op:
         forms = _forms[traced.block] = _Forms(traced.cached_op)
-    observer = _scope.state.observer
+    observer = scopes.state.observer
     key: Any = (facts, target, observer)
     compiled = forms.by_key.get(key)
     if compiled and compiled.shapes:
@@ -147,7 +147,7 @@ def _compile(
     graph, holds_sizes = symbols.read(traced.symbol, sources)
     if isinstance(traced.block, ConvertedBlock):
         graph = exclude(graph, traced.block.conversion.excluded)
-    observer = _scope.state.observer
+    observer = scopes.state.observer
     planned = plan(graph, target, observer.probe if observer else None)
     lowered = lower(planned, target.lowering)
     position = {name: i for i, name in enumerate(names)}

@@ -14,7 +14,7 @@ from .._graph.stock import FALLBACK
 from .._mxnet.arrays import dtype_of, is_on_cpu
 from .._mxnet.hooks import Call
 from .._native import program
-from . import _handoff, _scope
+from .._runtime import handoff, scopes
 
 _MOVES = (CAST, "amp_cast", "transpose")
 
@@ -33,13 +33,13 @@ class Layer:
     cause: str = ""
 
 
-class Profiler(_scope.Observer):
+class Profiler(scopes.Observer):
     def __init__(self) -> None:
         self.layers: list[Layer] = []
         self.has_eager_layers = False
 
     def operator(self, call: Call, run: Callable[[Call], Any]) -> Any:
-        self.has_eager_layers |= any(map(_handoff.parameter_of, call.inputs))
+        self.has_eager_layers |= any(map(handoff.parameter_of, call.inputs))
         with program.timed_layers() as timings:
             start = time.perf_counter()
             results = run(call)
@@ -47,7 +47,7 @@ class Profiler(_scope.Observer):
             seconds = time.perf_counter() - start
         first = results[0] if isinstance(results, list | tuple) else results
         dtype, ran = dtype_of(first), [t for runs in timings.values() for t in runs]
-        name, is_native = _scope.layer_name(call.op), any(t.op != CAST for t in ran)
+        name, is_native = scopes.layer_name(call.op), any(t.op != CAST for t in ran)
         lowering = "native" if is_native else "stock"
         if dtype in HALVES and not is_native:
             lowering = "gpu" if not is_on_cpu(first) else "fallback" if ran else "portable"

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from mxnet.gluon import HybridBlock, SymbolBlock
 
-from .._arrays import convert
 from .._dtypes import FLOAT16, FLOAT32, HALVES
 from .._files import replacing
-from .._graph import export
+from .._graph import exported
 from .._mxnet import blocks
 from .._mxnet.arrays import dtype_of
 from .._native import machine
 from .._policy.levels import Policy, active_policy
 from .._warnings import warn_once
+from .casts import convert
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class ConvertedBlock(SymbolBlock):
         _write(self, path, epoch, None if remove_amp_cast else self.conversion)
 
 
-def recipe(policy: Policy, portable: bool | None, excluded: tuple[str, ...]) -> export.Recipe:
+def recipe(policy: Policy, portable: bool | None, excluded: tuple[str, ...]) -> exported.Recipe:
     if portable is None:
         needs = "a GPU" if policy.dtype == FLOAT16 else "a CPU with AVX-512"
         portable = not (machine.gpu_count() if policy.dtype == FLOAT16 else machine.has_avx512())
@@ -43,7 +43,7 @@ def recipe(policy: Policy, portable: bool | None, excluded: tuple[str, ...]) -> 
                 "in float32, and is slower than float32. To deploy on such a machine, convert with "
                 "portable=False."
             )
-    return export.Recipe(policy, portable, excluded)
+    return exported.Recipe(policy, portable, excluded)
 
 
 def export_block(
@@ -71,9 +71,9 @@ def _write(block: HybridBlock, path: str, epoch: int, conversion: Conversion | N
     if conversion:
         dtypes = {name: dtype_of(x) for name, x in values.items()}
         how = recipe(conversion.policy, conversion.portable, conversion.excluded)
-        symbol = export.mixed(symbol, export.sources_of(symbol, data, dtypes), how)
+        symbol = exported.mixed(symbol, exported.sources_of(symbol, data, dtypes), how)
     else:
-        symbol = export.plain(symbol)
+        symbol = exported.plain(symbol)
         values = {n: convert(x, FLOAT32) if dtype_of(x) in HALVES else x for n, x in values.items()}
     statistics = set(symbol.list_auxiliary_states())
     named = {f"{'aux' if n in statistics else 'arg'}:{n}": x for n, x in values.items()}

@@ -17,7 +17,7 @@ from .._files import replacing
 from .._graph.graph import CAST, Casts, Graph, Node, Value, derive
 from .._mxnet.arrays import dtype_of, invoke
 from .._mxnet.hooks import Call
-from . import _handoff, _hooks, _loss_heads, _scope
+from .._runtime import handoff, loss_heads, patch_table, scopes
 
 _PROBE = "_gluon_mp_probe"
 #: Stands on both sides of a probe: a CustomOp reads freed memory if it is given an array, or a
@@ -138,7 +138,7 @@ def _register_probe() -> None:
     mx.operator.register(_PROBE)(_ProbeProperties)
 
 
-class _Prober(_scope.Observer):
+class _Prober(scopes.Observer):
     def __init__(self, number: str) -> None:
         self.attrs = {"op_type": _PROBE, "diagnosis": number}
 
@@ -172,21 +172,21 @@ class _Prober(_scope.Observer):
     def operator(self, call: Call, run: Callable[[Call], Any]) -> Any:
         if call.out is not None:
             return run(call)
-        layer = _scope.layer_name(call.op)
+        layer = scopes.layer_name(call.op)
 
         def probed(x: nd.NDArray, side: str) -> nd.NDArray:
-            dtype, parameter = dtype_of(x), _handoff.parameter_of(x)
+            dtype, parameter = dtype_of(x), handoff.parameter_of(x)
             if dtype not in FLOATS or x.stype != "default" or not (x.size and x.ndim):
                 return x
             if parameter and (parameter.is_sparse or not parameter.wants_gradient):
                 return x
             attrs: dict[str, Any] = {**self.attrs, "layer": layer, "side": side}
-            plain = invoke(_PLAIN_COPY, [_handoff.cast(x, FLOAT32)], reps=(1,))
+            plain = invoke(_PLAIN_COPY, [handoff.cast(x, FLOAT32)], reps=(1,))
             seen = invoke(_PLAIN_COPY, [invoke("Custom", [plain], **attrs)], reps=(1,))
-            return _handoff.cast(seen, dtype)
+            return handoff.cast(seen, dtype)
 
         results = run(call._replace(inputs=[probed(x, "input") for x in call.inputs]))
-        return _scope.map_leaves(lambda x: probed(x, "output"), results)
+        return scopes.map_leaves(lambda x: probed(x, "output"), results)
 
 
 def _is_parameter(value: Value) -> bool:
@@ -215,10 +215,10 @@ def diagnose(raise_on_nonfinite: bool = True) -> Iterator[Diagnosis]:
     _register_probe()
     diagnosis, number = Diagnosis(), str(next(_numbers))
     _diagnoses[number] = diagnosis
-    _loss_heads.set_factor(1.0)
-    with _hooks.borrowed(), _scope.observed_by(_Prober(number)):
+    loss_heads.set_factor(1.0)
+    with patch_table.borrowed(), scopes.observed_by(_Prober(number)):
         yield diagnosis
         nd.waitall()
-    diagnosis.loss_scale = _loss_heads.factor()
+    diagnosis.loss_scale = loss_heads.factor()
     if diagnosis.layer is not None and raise_on_nonfinite:
         raise FloatingPointError(str(diagnosis))

@@ -6,7 +6,6 @@ from typing import Any
 
 from mxnet import autograd, nd
 
-from .._arrays import convert, is_native
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES
 from .._graph import symbols
 from .._graph.compiler import Lowering, Target, lower, plan, warn_of_fallback
@@ -19,7 +18,8 @@ from .._mxnet.hooks import Call
 from .._native import program
 from .._policy.rules import Decision, Setting, decide, in_fp32, kind_of
 from .._policy.table import BATCH_NORMS, GPU_KERNELS, IN_PLACE, KINDS, LOSS_HEADS, Kind
-from . import _handoff, _loss_heads, _scope
+from . import handoff, loss_heads, scopes
+from .casts import convert, is_native
 
 
 def concerns(op: str, inputs: Sequence[nd.NDArray], values: Sequence[Any], out: Any) -> bool:
@@ -31,12 +31,12 @@ def concerns(op: str, inputs: Sequence[nd.NDArray], values: Sequence[Any], out: 
     dtypes.update(value for value in values if isinstance(value, str) and value in HALVES)
     if BFLOAT16 in dtypes:  # no stock kernel can be trusted with it, in a model or not
         return True
-    if not _scope.is_inside():
+    if not scopes.is_inside():
         # float16 is left to stock wherever it can run: all but a mixture, and a sum of squares.
         return FLOAT16 in dtypes and (op == "dot" or (FLOAT32 in dtypes and kind is Kind.WIDEST))
-    if _scope.state.observer or op in LOSS_HEADS or not dtypes.isdisjoint(HALVES):
+    if scopes.state.observer or op in LOSS_HEADS or not dtypes.isdisjoint(HALVES):
         return True
-    policy = _scope.setting(False).policy
+    policy = scopes.setting(False).policy
     return policy is not None and (kind in (Kind.LOW, Kind.GPU_LOW) or op in policy.low_ops)
 
 
@@ -45,17 +45,17 @@ def _as_list(arrays: Any) -> list[nd.NDArray]:
 
 
 def run(call: Call) -> Any:
-    observer = _scope.state.observer
+    observer = scopes.state.observer
     return observer.operator(call, _run) if observer else _run(call)
 
 
 def _run(call: Call) -> Any:
     if any(x.stype != "default" for x in [*call.inputs, *_as_list(call.out)]):
         # Sparse kernels are fp32's alone.
-        dense = [_handoff.widened(x) if x.stype == "default" else x for x in call.inputs]
+        dense = [handoff.widened(x) if x.stype == "default" else x for x in call.inputs]
         return (call if KINDS.get(call.op) is Kind.CAST else call._replace(inputs=dense)).run()
     on_gpu = bool(call.inputs) and not is_on_cpu(call.inputs[0])
-    setting = _scope.setting(on_gpu)
+    setting = scopes.setting(on_gpu)
     if kind_of(call.op, call.attrs, setting.policy) is Kind.CAST:
         return _cast(call)
     if call.op == "_set_value":
@@ -84,11 +84,11 @@ def _suits(call: Call, decision: Decision) -> bool:
 def _write(result: nd.NDArray, out: nd.NDArray) -> None:
     dtype = dtype_of(out)
     if {dtype_of(result), dtype} <= set(FLOATS):
-        result = _handoff.cast(result, dtype)
+        result = handoff.cast(result, dtype)
     if result is out:
         return
-    if autograd.is_recording() and dtype in HALVES and _handoff.parameter_of(result) is None:
-        result = _handoff.use(result)
+    if autograd.is_recording() and dtype in HALVES and handoff.parameter_of(result) is None:
+        result = handoff.use(result)
     convert(result, dtype, out)
 
 
@@ -100,7 +100,7 @@ def _cast(call: Call) -> Any:
         return call.out
     if source == dtype or (call.op == "amp_cast" and source not in FLOATS):
         return _run(call._replace(op="_copy", attrs={})) if source in HALVES else call.run()
-    return _handoff.cast(x, dtype) if {source, dtype} <= set(FLOATS) else convert(x, dtype)
+    return handoff.cast(x, dtype) if {source, dtype} <= set(FLOATS) else convert(x, dtype)
 
 
 def _run_stock(call: Call, decision: Decision, on_gpu: bool) -> list[nd.NDArray]:
@@ -113,13 +113,13 @@ def _run_stock(call: Call, decision: Decision, on_gpu: bool) -> list[nd.NDArray]
     inputs = []
     for x, dtype in zip(call.inputs, decision.inputs, strict=True):
         stored_as = dtype if direct else FLOAT32
-        if dtype in FLOATS and _scope.state.blocks and _handoff.parameter_of(x):
-            x = _handoff.cast_weight(x, dtype, stored_as)
+        if dtype in FLOATS and scopes.state.blocks and handoff.parameter_of(x):
+            x = handoff.cast_weight(x, dtype, stored_as)
         elif dtype in FLOATS:
-            x = _handoff.cast(_handoff.cast(x, dtype), stored_as)
+            x = handoff.cast(handoff.cast(x, dtype), stored_as)
         inputs.append(x)
     if call.op in LOSS_HEADS and autograd.is_recording() and dtype_of(inputs[0]) == FLOAT32:
-        inputs[0] = _loss_heads.with_scaled_gradient(inputs[0])
+        inputs[0] = loss_heads.with_scaled_gradient(inputs[0])
     attrs = in_fp32(call.attrs)
     if not inputs and call.out is not None:  # a source takes its shape and device from `out`
         out = _as_list(call.out)[0]
@@ -135,7 +135,7 @@ def _run_stock(call: Call, decision: Decision, on_gpu: bool) -> list[nd.NDArray]
         results = call._replace(inputs=inputs, attrs=attrs, out=out, returns_list=True).run()
     count = 1 if call.op in BATCH_NORMS else len(results)
     return [
-        _handoff.cast(x, decision.result) if i < count and dtype_of(x) in FLOATS else x
+        handoff.cast(x, decision.result) if i < count and dtype_of(x) in FLOATS else x
         for i, x in enumerate(results)
     ]
 
@@ -148,7 +148,7 @@ def _stand_in(op: str, attrs: Any, sources: tuple[Source, ...], is_numpy: bool) 
 
 def _run_native(call: Call, setting: Setting) -> list[nd.NDArray] | None:
     recording = autograd.is_recording()
-    wanted = [recording and _handoff.wants_gradient(x) for x in call.inputs]
+    wanted = [recording and handoff.wants_gradient(x) for x in call.inputs]
     target = Target(setting, Lowering.NATIVE, autograd.is_training(), widen_outputs=False)
     sources = tuple(
         (Source(dtype_of(x), x.shape, wants_gradient=wants), x.ndim)
@@ -160,7 +160,7 @@ def _run_native(call: Call, setting: Setting) -> list[nd.NDArray] | None:
     compiled = _compile(call.op, attrs_key, sources, target)
     if compiled is None:
         return None
-    inputs = [_handoff.use(x) if wants else x for x, wants in zip(call.inputs, wanted, strict=True)]
+    inputs = [handoff.use(x) if wants else x for x, wants in zip(call.inputs, wanted, strict=True)]
     attrs, order, count = compiled
     ticketed = any(wanted) and count == 1
     arrays = [inputs[i] for i in order]
@@ -168,8 +168,8 @@ def _run_native(call: Call, setting: Setting) -> list[nd.NDArray] | None:
     results = Call(program.OPERATOR, arrays, attrs, None, call.is_numpy, True).run()
     if ticketed:
         result, ticket = results
-        return [_handoff.keep_ticket(result, ticket) if dtype_of(result) in HALVES else result]
-    return [_handoff.adopt(x) for x in results] if any(wanted) else results
+        return [handoff.keep_ticket(result, ticket) if dtype_of(result) in HALVES else result]
+    return [handoff.adopt(x) for x in results] if any(wanted) else results
 
 
 @functools.lru_cache(4096)

@@ -10,7 +10,7 @@ from mxnet import nd
 from .._dtypes import FLOATS
 from .._graph import marks
 from .._mxnet.arrays import dtype_of
-from . import _handoff
+from . import handoff
 
 calls = itertools.count()
 
@@ -30,7 +30,7 @@ def edge(role: str, call: int, dtype: str | None) -> Callable[[Any], Any]:
             marked = mx.sym.identity(item.as_nd_ndarray(), attr=mark)
             return marked.as_np_ndarray() if is_numpy else marked
         if dtype and is_floating(item):
-            return _handoff.cast(item, dtype)
+            return handoff.cast(item, dtype)
         return item
 
     return convert

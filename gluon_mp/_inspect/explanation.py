@@ -15,8 +15,9 @@ from .._mxnet import blocks
 from .._mxnet.arrays import invoke, is_on_cpu
 from .._native import loader, machine
 from .._policy.levels import Policy, active_policy, set_active_policy
-from . import _handoff, _hooks, _scope, _setup
-from ._profile import Layer, Profiler
+from .._runtime import handoff, patch_table, scopes
+from ..amp import _setup
+from .profile import Layer, Profiler
 
 #: A step that takes under this many seconds is tried on a larger batch too.
 _QUICK_STEP, _BATCH_FACTOR = 0.25, 8
@@ -52,7 +53,7 @@ def explain(net: Block, *inputs: Any) -> Explanation:
 
     It uses the settings of `amp.init`; without them, what the inputs' device does best.
     """
-    arrays = _scope.arrays_in(inputs)
+    arrays = scopes.arrays_in(inputs)
     if not isinstance(net, Block) or not arrays:
         raise TypeError("call amp.explain(net, *inputs) with a Block and the arrays that it takes")
     if autograd.is_recording():
@@ -61,11 +62,11 @@ def explain(net: Block, *inputs: Any) -> Explanation:
     is_off = not (policy and policy.casts)
     if policy is None or is_off:
         policy = Policy(BFLOAT16 if on_cpu else FLOAT16, channels_last=blocks.is_hybridized(net))
-    with _hooks.borrowed():
+    with patch_table.borrowed():
         net(*inputs)  # deferred parameters get their shapes here, not on the copies
         with _under(net, policy):
             mixed = _step_seconds(net, inputs)
-            with _scope.observed_by(Profiler()) as profiler, autograd.record():
+            with scopes.observed_by(Profiler()) as profiler, autograd.record():
                 net(*inputs)
                 profiler.layers.clear()  # that pass compiled the graph
                 net(*inputs)
@@ -105,8 +106,8 @@ def _step_seconds(net: Block, inputs: Sequence[Any]) -> float:
     def step() -> float:
         start = time.perf_counter()
         with autograd.record():
-            results = net(*_scope.map_leaves(detached, inputs))
-            outputs = [y for y in _scope.arrays_in(results) if _handoff.wants_gradient(y)]
+            results = net(*scopes.map_leaves(detached, inputs))
+            outputs = [y for y in scopes.arrays_in(results) if handoff.wants_gradient(y)]
         if outputs:
             autograd.backward(outputs)
         nd.waitall()
@@ -124,7 +125,7 @@ def _gain_of_larger_batch(net: Block, inputs: Sequence[Any], seconds: float) -> 
         )
 
     try:
-        return _BATCH_FACTOR * seconds / _step_seconds(net, _scope.map_leaves(repeated, inputs))
+        return _BATCH_FACTOR * seconds / _step_seconds(net, scopes.map_leaves(repeated, inputs))
     except (ValueError, AssertionError, RuntimeError):  # the first axis is not this model's batch
         return 1
 

@@ -7,10 +7,10 @@ import mxnet as mx
 import numpy as np
 from mxnet import nd
 
-from . import _dtypes
-from ._dtypes import BFLOAT16, FLOAT32, FLOATS
-from ._mxnet.arrays import History, dtype_of, history_of, invoke, is_on_cpu
-from ._native import program
+from .. import _dtypes
+from .._dtypes import BFLOAT16, FLOAT32, FLOATS
+from .._mxnet.arrays import History, dtype_of, history_of, invoke, is_on_cpu
+from .._native import program
 
 
 @functools.cache

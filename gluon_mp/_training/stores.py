@@ -6,10 +6,10 @@ from typing import Any
 import mxnet as mx
 from mxnet import autograd, nd
 
-from .._arrays import convert
 from .._dtypes import FLOAT32, HALVES
-from .arrays import dtype_of
-from .half_parameters import copy_as
+from .._mxnet.arrays import dtype_of
+from .._runtime.casts import convert
+from .._runtime.half_parameters import copy_as
 
 # Stock trainers number their keys from 0, and MXNet's choice of a server overflows at 215,000.
 _FIRST_KEY = 50_000

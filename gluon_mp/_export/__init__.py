@@ -1,0 +1,1 @@
+"""Converts trained models for mixed-precision inference."""

@@ -1,0 +1,1 @@
+"""explain, diagnose and verify: what a model does under mixed precision."""

@@ -1,0 +1,1 @@
+"""All that stands between a user's call and a kernel."""
