@@ -2,6 +2,7 @@ import gluon_mp  # noqa: F401  (before MXNet, which needs its shim on Python 3.1
 
 # isort: split
 import gc
+import os
 
 import mxnet as mx
 import numpy as np
@@ -10,6 +11,8 @@ from hypothesis import HealthCheck, settings
 
 from gluon_mp import amp
 from gluon_mp._native import loader
+
+os.environ["GLUON_MP_VERIFY"] = "1"  # every graph is verified after every pass
 
 settings.register_profile(
     "seeded",

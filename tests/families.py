@@ -87,19 +87,45 @@ FAMILIES = {
 
 
 class Figures(NamedTuple):
+    #: Of all gradients as one vector.
     cosine: float
     norm_ratio: float
+    #: The relative error of each parameter's gradient alone.
+    errors: dict[str, float]
 
     @property
     def is_close(self):
         return self.cosine > 0.98 and abs(self.norm_ratio - 1) < 0.1
 
+    def faults(self, control):
+        """The gradients that are further off than rounding explains.
 
-def compare(actual, expected):
-    length, expected_length = np.linalg.norm(actual), np.linalg.norm(expected)
-    return Figures(
-        float(actual @ expected / (length * expected_length)), float(length / expected_length)
-    )
+        In a random network, one ReLU that flips can turn a small layer's gradient. `control` holds
+        the figures of stock fp32 with rounded weights, which show the layers where it does.
+        """
+        return {n: e for n, e in self.errors.items() if not e < 0.4 + 3 * control.errors[n]}
+
+
+def compare(actual, expected, resolution=0.0):
+    """A gradient under `resolution` of the whole is measured against that much."""
+    assert actual.keys() == expected.keys()
+    whole, expected_whole = (np.concatenate(list(each.values())) for each in (actual, expected))
+    length, expected_length = np.linalg.norm(whole), np.linalg.norm(expected_whole)
+    least = max(resolution * expected_length, 1e-30)
+    errors = {
+        name: float(np.linalg.norm(actual[name] - value) / max(np.linalg.norm(value), least))
+        for name, value in expected.items()
+    }
+    cosine = whole @ expected_whole / (length * expected_length)
+    return Figures(float(cosine), float(length / expected_length), errors)
+
+
+#: float16 loses a gradient that is this much smaller than the rest, whatever the loss scale.
+RESOLUTION = {"bfloat16": 0.0, "float16": 2.0**-20}
+
+
+def _is_finite(gradients):
+    return all(np.isfinite(gradient).all() for gradient in gradients.values())
 
 
 class _Initializer(mx.init.MSRAPrelu):
@@ -159,7 +185,7 @@ class Subject:
         return [p for p in self.net.collect_params(".*weight").values() if p._data]
 
     def gradient(self, scale=1.0):
-        """Every weight's gradient for a fixed random direction in the outputs, as one vector."""
+        """Each parameter's gradient for a fixed random direction in the outputs."""
         with autograd.record():
             outputs = [y for y in _flatten(self.forward(self.x)) if y.dtype == np.float32]
             terms = [
@@ -170,16 +196,19 @@ class Subject:
         loss.backward()
         self.is_wild = any(_is_wild(floats(y)) for y in outputs)
         params = [p for p in self.net.collect_params().values() if p.grad_req != "null" and p._data]
-        return np.concatenate([floats(p.grad()).ravel() for p in params]).astype("float64") / scale
+        return {p.name: floats(p.grad()).ravel().astype("float64") / scale for p in params}
+
+    def scaled_gradient(self, scale=1024.0):
+        while not _is_finite(gradient := self.gradient(scale)) and scale > 2.0**-12:
+            scale /= 32  # as a dynamic loss scale would
+        return gradient
 
     def under_amp(self, dtype, hybrid, layout):
         amp.init(dtype, layout_optimization=layout)
         self.net.hybridize(hybrid)
         try:
-            scale = 1024.0 if dtype == "float16" else 1.0
-            while not np.isfinite(gradient := self.gradient(scale)).all() and scale > 2.0**-12:
-                scale /= 32  # as a dynamic loss scale would
-            return compare(gradient, self.expected)
+            gradient = self.scaled_gradient() if dtype == "float16" else self.gradient()
+            return compare(gradient, self.expected, RESOLUTION[dtype])
         finally:
             amp.reset()
             self.net.hybridize(False)

@@ -1,29 +1,18 @@
-"""Runs the passes in order: precision, layout, fusion, lowering."""
+"""Runs the passes in order: precision, patterns, layout, kernels, lowering."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from functools import partial
 
-from .._dtypes import HALVES
 from .._policy.rules import Setting
-from .._policy.table import KINDS, Kind
-from .._warnings import warn_once
-from .cpu_gaps import fill_cpu_gaps
-from .cross_entropy import fuse_cross_entropy
-from .fusion import fuse
-from .graph import CAST, Graph, Node, Value
-from .layers import as_layers, use_native_layers
+from .graph import Graph
 from .layout import channels_last
+from .lowerings import Lowering, warn_of_fallback
 from .precision import assign_precision, scale_loss_heads
 from .prelu import expand_prelu
-from .programs import group_programs
-from .stock import cudnn_runs, lower_for_gpu, lower_portable, spell_casts, widen
+from .stock import separate_gradients
+from .verifier import Pass, is_runnable, run_passes
 
-
-class Lowering(Enum):
-    NATIVE = "native"
-    PORTABLE = "portable"
-    GPU = "gpu"
+__all__ = ["Lowering", "Target", "lower", "plan", "warn_of_fallback"]
 
 
 @dataclass(frozen=True)
@@ -36,51 +25,27 @@ class Target:
     widen_outputs: bool
 
 
-def plan(graph: Graph, target: Target, probe: Callable[[Graph], Graph] | None = None) -> Graph:
+def plan(graph: Graph, target: Target, probe: Pass | None = None) -> Graph:
     """The graph with its dtypes, layout and kernels chosen, a node for each layer."""
-    policy = target.setting.policy
-    graph = scale_loss_heads(assign_precision(graph, target.setting, target.widen_outputs))
-    graph = expand_prelu(probe(graph) if probe else graph)
-    if target.lowering is Lowering.PORTABLE:
-        return graph
-    if target.lowering is Lowering.GPU:
-        if policy and policy.channels_last:
-            graph = channels_last(graph, on_gpu=True, carries=True, runs=cudnn_runs)
-        return lower_for_gpu(graph)
-    graph = channels_last(
-        fuse_cross_entropy(graph),
-        on_gpu=False,
-        carries=not policy or policy.channels_last,
-        runs=lambda node: as_layers(node, target.training) is not None,
-    )
-    return plan_native(graph, target.training)
-
-
-def plan_native(graph: Graph, training: bool) -> Graph:
-    graph = use_native_layers(graph, training)
-    for node in graph.nodes:
-        if not node.is_native and node.types[0].dtype in HALVES:
-            warn_of_fallback(node.op)
-    graph = widen(graph, lambda node: node.is_native)
-
-    def native_cast(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-        return as_layers(node.but(inputs=inputs), training) if node.op == CAST else None
-
-    return fuse(graph.rewrite(native_cast))
-
-
-def warn_of_fallback(op: str) -> None:
-    if KINDS.get(op) is Kind.LOW:
-        warn_once(
-            f"the native core has no kernel for this form of {op}, so it runs in float32 between "
-            f"two casts. amp.init(fp32_ops=['{op}']) saves the casts; amp.explain names the layer."
-        )
+    lowering, policy, training = target.lowering, target.setting.policy, target.training
+    passes: list[Pass] = [
+        partial(assign_precision, setting=target.setting, widen_outputs=target.widen_outputs),
+        scale_loss_heads,
+        *([probe] if probe else []),
+        expand_prelu,
+        *lowering.patterns(training),
+        partial(
+            channels_last,
+            wants=partial(lowering.wants_channels_last, policy=policy),
+            supports=partial(lowering.supports, training=training),
+            carries=not policy or policy.channels_last,
+        ),
+        *lowering.kernels(training),
+    ]
+    unsupported = partial(lowering.unsupported, training=training)
+    return run_passes(graph, passes, unsupported, *lowering.rules)
 
 
 def lower(planned: Graph, lowering: Lowering) -> Graph:
     """A planned graph as operators that MXNet can run."""
-    if lowering is Lowering.PORTABLE:
-        return fill_cpu_gaps(lower_portable(planned))
-    if lowering is Lowering.NATIVE:
-        return fill_cpu_gaps(group_programs(spell_casts(planned)))
-    return planned
+    return run_passes(planned, [*lowering.operators(), separate_gradients], is_runnable)

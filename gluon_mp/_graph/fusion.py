@@ -1,49 +1,44 @@
 """The fusion pass: joins a native layer to its producer where one kernel can do both."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from .._dtypes import FLOAT32, HALVES
 from .graph import CAST, Graph, Node, Value
+from .signatures import ANY, ROUNDED, SIGNATURES, own_dtype
 
-#: Given a native node, and for each input its native producer if nothing else reads that result,
-#: returns what replaces the node, or None.
-Pattern = Callable[[Node, list[Node | None]], Value | None]
-
-_MOVEMENTS = frozenset({CAST, "concat", "nearest", "pad", "slice", "transpose"})
-#: Layers that read and write any dtype, and compute in fp32 between.
-_ANY_DTYPE = _MOVEMENTS | {
-    "adaptive_pool", "affine", "average_pool", "bilinear", "binary", "clip", "cross_entropy",
-    "div_sqrt_dim", "dropout", "embedding", "gelu", "layer_norm", "leaky_relu", "reduce", "relu",
-    "sigmoid", "softmax", "tanh",
-}  # fmt: skip
+#: Given a native node, and for each input its native producer if nothing else reads from that,
+#: returns the node or the value that replaces it, or None.
+Pattern = Callable[[Node, list[Node | None]], Node | Value | None]
 
 
-def fuse(graph: Graph) -> Graph:
-    for pattern in (_no_op, _cast_in, _cast_out, _residual, _bounds, _folded_norm, _centred):
-        graph = _apply(graph, pattern)
-    return graph
+def _as_pass(pattern: Pattern) -> Callable[[Graph], Graph]:
+    @functools.wraps(pattern)
+    def apply(graph: Graph) -> Graph:
+        uses = graph.uses()
+
+        def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+            if not node.is_native:
+                return None
+            producers = [
+                new.node if new.node.is_native and is_private(old, new) else None
+                for old, new in zip(node.inputs, inputs, strict=True)
+            ]
+            found = pattern(node if inputs == node.inputs else node.but(inputs=inputs), producers)
+            return found.results if isinstance(found, Node) else found and [found]
+
+        def is_private(old: Value, new: Value) -> bool:
+            return uses[old] == 1 and len(new.node.types) == 1
+
+        return graph.rewrite(rule)
+
+    return apply
 
 
-def _apply(graph: Graph, pattern: Pattern) -> Graph:
-    uses = graph.uses()
-
-    def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-        if not node.is_native:
-            return None
-        producers = [
-            new.node if new.node.is_native and uses[old] == 1 else None
-            for old, new in zip(node.inputs, inputs, strict=True)
-        ]
-        replacement = pattern(node.but(inputs=inputs), producers)
-        return None if replacement is None else [replacement]
-
-    return graph.rewrite(rule)
-
-
-def _joined(producer: Node, node: Node, extra: Sequence[Value] = (), **attrs: str) -> Value:
+def _joined(producer: Node, node: Node, extra: Sequence[Value] = (), **attrs: str) -> Node:
     note = " ".join(filter(None, [producer.note, node.name, node.note]))
     inputs = [*producer.inputs, *extra]
-    return Value(producer.but(inputs=inputs, attrs={**producer.attrs, **attrs}, note=note))
+    return producer.but(inputs=inputs, attrs={**producer.attrs, **attrs}, note=note)
 
 
 def _no_op(node: Node, producers: list[Node | None]) -> Value | None:
@@ -58,37 +53,31 @@ def _no_op(node: Node, producers: list[Node | None]) -> Value | None:
     return None
 
 
-def _cast_in(node: Node, producers: list[Node | None]) -> Value | None:
+def _cast_in(node: Node, producers: list[Node | None]) -> Node | None:
     """A cast of an input that the layer does as it reads."""
-    inputs = list(node.inputs)
+    signature, inputs = SIGNATURES[node.op], list(node.inputs)
     for i, value in enumerate(inputs):
         if value.node.op != CAST or not value.node.is_native:
             continue
-        widens = value.dtype == FLOAT32
-        if node.op in ("convolution", "dense"):
-            absorbs = i > 0
-        elif node.op == "batch_norm":
-            absorbs = i > 0 and widens
+        if signature.port(i) is ANY:
+            # A layer that only moves values rounds them alike as it writes.
+            rounds = signature.moves and value.dtype == node.types[0].dtype and bool(producers[i])
+            absorbs = value.dtype == FLOAT32 or rounds
         else:
-            absorbs = node.op in _ANY_DTYPE and (
-                widens or (node.op == "transpose" and bool(producers[i]))
-            )
+            absorbs = signature.port(i) is ROUNDED and value.dtype == own_dtype(node)
         if absorbs:
             inputs[i] = value.node.inputs[0]
-    return Value(node.but(inputs=inputs))
+    return None if inputs == node.inputs else node.but(inputs=inputs)
 
 
-def _cast_out(node: Node, producers: list[Node | None]) -> Value | None:
+def _cast_out(node: Node, producers: list[Node | None]) -> Node | None:
     """A cast of a result that the layer does as it writes, with the same one rounding."""
     producer = producers[0]
-    if node.op != CAST or not producer or producer.op not in _ANY_DTYPE:
+    if node.op != CAST or not producer or SIGNATURES[producer.op].results[0] is not ANY:
         return None
-    exact = producer.op in _MOVEMENTS and all(
-        value.dtype == producer.types[0].dtype for value in producer.inputs
-    )
-    if producer.types[0].dtype in HALVES and not exact:
-        return None
-    return Value(producer.but(types=node.types))
+    dtype = producer.types[0].dtype
+    exact = SIGNATURES[producer.op].moves and all(v.dtype == dtype for v in producer.inputs)
+    return producer.but(types=node.types) if exact or dtype not in HALVES else None
 
 
 def _is_plain_norm(node: Node | None) -> bool:
@@ -99,7 +88,7 @@ def _is_bounded(node: Node) -> bool:
     return "relu" in node.attrs or "low" in node.attrs
 
 
-def _residual(node: Node, producers: list[Node | None]) -> Value | None:
+def _residual(node: Node, producers: list[Node | None]) -> Node | None:
     """BatchNorm, then the addition of a residual."""
     if node.op != "binary" or any(node.attr(key) for key in ("multiply", "subtract", "broadcast")):
         return None
@@ -111,7 +100,7 @@ def _residual(node: Node, producers: list[Node | None]) -> Value | None:
     return None
 
 
-def _bounds(node: Node, producers: list[Node | None]) -> Value | None:
+def _bounds(node: Node, producers: list[Node | None]) -> Node | None:
     """BatchNorm, a convolution or a dense layer, then ReLU or ReLU6."""
     producer = producers[0]
     if node.op not in ("relu", "clip") or not producer or producer.types != node.types:
@@ -123,7 +112,7 @@ def _bounds(node: Node, producers: list[Node | None]) -> Value | None:
     return None
 
 
-def _folded_norm(node: Node, producers: list[Node | None]) -> Value | None:
+def _folded_norm(node: Node, producers: list[Node | None]) -> Node | None:
     """A convolution, then BatchNorm on running statistics, where no gradient is needed."""
     producer = producers[0]
     if node.op != "batch_norm" or node.wants_gradient or node.attr("batch_statistics"):
@@ -135,12 +124,4 @@ def _folded_norm(node: Node, producers: list[Node | None]) -> Value | None:
     return _joined(producer, node, node.inputs[1:], **node.attrs)
 
 
-def _centred(node: Node, producers: list[Node | None]) -> Value | None:
-    """A convolution's bias, which BatchNorm takes away with the mean: its gradient is zero."""
-    producer = producers[0]
-    if node.op != "batch_norm" or not node.attr("batch_statistics"):
-        return None
-    if not producer or producer.op != "convolution" or _is_bounded(producer):
-        return None
-    marked = producer.but(attrs={**producer.attrs, "bias_cancels": "1"})
-    return Value(node.but(inputs=[Value(marked), *node.inputs[1:]]))
+FUSIONS = tuple(map(_as_pass, (_no_op, _cast_in, _cast_out, _residual, _bounds, _folded_norm)))

@@ -17,6 +17,8 @@ class Type(NamedTuple):
     dtype: str
     #: None where MXNet learns the shape only while the graph runs.
     rank: int | None
+    #: Whether the layout pass has moved its channels last.
+    turned: bool = False
 
 
 class Value(NamedTuple):
@@ -32,6 +34,10 @@ class Value(NamedTuple):
     @property
     def rank(self) -> int | None:
         return self.node.types[self.slot].rank
+
+    @property
+    def turned(self) -> bool:
+        return self.node.types[self.slot].turned
 
 
 @dataclass(frozen=True)
@@ -108,10 +114,10 @@ def derive(
     name: str | None = None,
     **attrs: Any,
 ) -> Value:
-    """A new node with one result, of its first input's rank, and dtype unless one is given."""
+    """A new node with one result, of its first input's type, but for a dtype that is given."""
     first = inputs[0]
     name = name or f"{first.node.name[-80:]}_{op.strip('_')}"
-    types = [Type(dtype or first.dtype, first.rank)]
+    types = [Type(dtype or first.dtype, first.rank, first.turned)]
     texts = {key: str(value) for key, value in attrs.items()}
     return Value(Node(op, name, inputs, types, texts, note=note))
 

@@ -6,25 +6,14 @@ from typing import Any
 
 from .._dtypes import FLOATS, HALVES
 from .._policy.table import SCALAR_ARITHMETIC
-from .graph import CAST, Graph, Node, Value
+from .graph import CAST, Node, Type, Value
 from .layout import is_channels_last, to_first
 from .precision import STOCK
+from .signatures import SIGNATURES
 
 #: Gives a node's results as native layers, or None where the native core cannot run it.
 Rule = Callable[[Node, bool], Sequence[Value] | None]
 _RULES: dict[str, Rule] = {}
-
-
-def use_native_layers(graph: Graph, training: bool) -> Graph:
-    """An fp32 operator turns native only after a native one, which keeps their run in one piece."""
-
-    def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-        dtypes = [*(value.dtype for value in inputs), node.types[0].dtype]
-        if any(d in HALVES for d in dtypes) or any(value.node.is_native for value in inputs):
-            return as_layers(node.but(inputs=inputs), training)
-        return None
-
-    return graph.rewrite(rule)
 
 
 def has_layer(op: str) -> bool:
@@ -43,9 +32,13 @@ def as_layers(node: Node, training: bool) -> Sequence[Value] | None:
 
 def layer(node: Node, op: str, inputs: Sequence[Value] | None = None, **attrs: Any) -> list[Value]:
     """`node` as one native layer. Attributes that are None are left out."""
+    signature = SIGNATURES[op]
+    if signature.channels_last:
+        attrs["layout"] = node.attrs.get("layout")
     texts = {key: _text(value) for key, value in attrs.items() if value is not None}
     inputs = node.inputs if inputs is None else inputs
-    return node.but(op=op, inputs=inputs, types=node.types[:1], attrs=texts, is_native=True).results
+    types = node.types[: len(signature.results)]
+    return node.but(op=op, inputs=inputs, types=types, attrs=texts, is_native=True).results
 
 
 def _text(value: Any) -> str:
@@ -76,7 +69,9 @@ def _convolution(node: Node, training: bool) -> Sequence[Value] | None:
         return None
     data, weight, *bias = node.inputs
     # The layer takes Gluon's order. Fusion cancels this against the layout pass's transpose.
-    turn = Node("transpose", f"{weight.node.name}_back", [weight], [weight.node.types[weight.slot]])
+    turn = Node(
+        "transpose", f"{weight.node.name}_back", [weight], [Type(weight.dtype, weight.rank)]
+    )
     count = _rank(node) - 2
     return layer(
         node,

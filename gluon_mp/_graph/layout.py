@@ -6,14 +6,14 @@ A transpose is emitted only where an operator cannot take its input in the order
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._dtypes import FLOATS, HALVES
+from .._dtypes import FLOATS
 from .._policy.table import SCALAR_ARITHMETIC
 from .graph import CAST, Graph, Node, Type, Value, derive
 
 CHANNELS_LAST = {3: "NWC", 4: "NHWC", 5: "NDHWC"}
 CONVOLUTIONS = frozenset({"Convolution", "Deconvolution"})
 #: Stock MXNet has no channels-last form of these; the native core has no other.
-_NATIVE_ONLY = frozenset(
+RESAMPLINGS = frozenset(
     {"Pad", "UpSampling", "_contrib_AdaptiveAvgPooling2D", "_contrib_BilinearResize2D"}
 )
 _ACTIVATIONS = frozenset({CAST, "Activation", "_npx_relu", "clip", "relu"})
@@ -52,12 +52,16 @@ def is_channels_last(node: Node) -> bool:
     return node.attrs.get("layout") in CHANNELS_LAST.values()
 
 
-def channels_last(graph: Graph, on_gpu: bool, carries: bool, runs: Callable[[Node], bool]) -> Graph:
-    """Gives 16-bit convolutions, and what lies between them, channels-last activations.
+def channels_last(
+    graph: Graph, wants: Callable[[Node], bool], supports: Callable[[Node], bool], carries: bool
+) -> Graph:
+    """Gives channels-last activations to the nodes that a lowering `wants` so, and to what lies
+    between them, wherever it `supports` the turned node.
 
-    `runs(node)` says whether the device has a kernel for a channels-last node. Unless the pass
-    `carries`, only the operators that need this order, and their activation functions, take it.
+    Unless the pass `carries`, only the former and their activation functions take that order.
     """
+    if not any(map(wants, graph.nodes)):
+        return graph
     first: dict[Value, Value] = {}
     last: dict[Value, Value] = {}
     born_last: set[Value] = set()
@@ -83,21 +87,21 @@ def channels_last(graph: Graph, on_gpu: bool, carries: bool, runs: Callable[[Nod
 
     for node in graph.nodes:
         rank = node.types[0].rank or 0
-        plan = _plan(node, rank, on_gpu) if rank in CHANNELS_LAST else None
+        plan = _plan(node, rank) if rank in CHANNELS_LAST else None
         if plan:
             attrs, count = plan
             follows = any(v in born_last and v.rank == rank for v in node.inputs[:count])
             follows &= carries or node.op in _ACTIVATIONS
-            needs = node.types[0].dtype in HALVES and _needs_channels_last(node, on_gpu)
-            if needs or follows:
+            if follows or wants(node):
                 inputs = [
                     as_last(v, rank, node.name) if i < count else as_first(v, node.name)
                     for i, v in enumerate(node.inputs)
                 ]
                 if node.op in CONVOLUTIONS:
                     inputs[1] = _turn(inputs[1], to_last, False, "its weight")
-                turned = node.but(inputs=inputs, attrs={**node.attrs, **attrs})
-                if not _needs_channels_last(node, False) or runs(turned):
+                types = [t._replace(turned=True) for t in node.types]
+                turned = node.but(inputs=inputs, types=types, attrs={**node.attrs, **attrs})
+                if supports(turned):
                     last.update(zip(node.results, turned.results, strict=True))
                     born_last.update(node.results)
                     continue
@@ -106,19 +110,13 @@ def channels_last(graph: Graph, on_gpu: bool, carries: bool, runs: Callable[[Nod
     return Graph([as_first(value, "the output") for value in graph.outputs])
 
 
-def _needs_channels_last(node: Node, on_gpu: bool) -> bool:
-    if node.op in CONVOLUTIONS:
-        return True
-    return not on_gpu and (node.op in _NATIVE_ONLY or node.op in ("BatchNorm", "Pooling"))
-
-
-def _plan(node: Node, rank: int, on_gpu: bool) -> tuple[dict[str, str], int] | None:
+def _plan(node: Node, rank: int) -> tuple[dict[str, str], int] | None:
     """A node's channels-last attributes, and how many of its inputs turn; None if it cannot."""
     op, count = node.op, len(node.inputs)
     if any(v.rank is None or v.dtype not in FLOATS for v in node.inputs) or not count:
         return None
-    if op in CONVOLUTIONS or op == "Pooling" or op in _NATIVE_ONLY:
-        if is_channels_last(node) or (on_gpu and op in _NATIVE_ONLY):
+    if op in CONVOLUTIONS or op == "Pooling" or op in RESAMPLINGS:
+        if is_channels_last(node):
             return None
         return {"layout": CHANNELS_LAST[rank]}, 1 if op in CONVOLUTIONS else count
     if op == "LeakyReLU":
@@ -157,8 +155,10 @@ def _turn(
     if single_pixel:  # both orders hold the same bytes
         sizes = (0, -1, *[1] * (rank - 2))
         shape = sizes if order is to_first else tuple(sizes[axis] for axis in to_last(rank))
-        return derive("Reshape", [value], shape=shape)
-    return derive("transpose", [value], note=cause, axes=order(rank))
+        node = derive("Reshape", [value], shape=shape).node
+    else:
+        node = derive("transpose", [value], note=cause, axes=order(rank)).node
+    return Value(node.but(types=[Type(value.dtype, rank, turned=order is to_last)]))
 
 
 def _single_pixel_values(graph: Graph) -> set[Value]:

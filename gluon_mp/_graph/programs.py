@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from .._dtypes import FLOAT32, HALVES
 from .._native.program import OPERATOR, Instruction, operator_attrs
 from .graph import CAST, VARIABLE, Graph, Node, Type, Value, walk
+from .signatures import SIGNATURES, updated_inputs
 
 
 def group_programs(graph: Graph) -> Graph:
@@ -19,14 +20,14 @@ def group_programs(graph: Graph) -> Graph:
     members: dict[int, list[Node]] = defaultdict(list)
     crossings: dict[tuple[Value, int | None], Value] = {}
 
-    def place(node: Node, stage: int) -> Value:
+    def place(node: Node, stage: int) -> list[Value]:
         stages[node] = stage
-        return Value(node)
+        return node.results
 
     def copy(value: Value, dtype: str, stage: int) -> Value:
         name = f"{value.node.name}_to_{dtype}"
-        node = Node(CAST, name, [value], [Type(dtype, value.rank)], is_native=True, note="a break")
-        return place(node, stage)
+        types = [Type(dtype, value.rank, value.turned)]
+        return place(Node(CAST, name, [value], types, is_native=True, note="a break"), stage)[0]
 
     def carry(value: Value, stage: int) -> Value:
         home = -1 if value in shared else stages[value.node] if value.node.is_native else stage
@@ -42,7 +43,7 @@ def group_programs(graph: Graph) -> Graph:
         if not node.is_native:
             return None
         stage = stages[node]
-        return [place(node.but(inputs=[carry(value, stage) for value in inputs]), stage)]
+        return place(node.but(inputs=[carry(value, stage) for value in inputs]), stage)
 
     graph = graph.rewrite(cross)
     outputs: list[Value] = []
@@ -119,16 +120,14 @@ def _program(
 ) -> dict[Value, Value]:
     inside = set(nodes)
     inputs = list(dict.fromkeys(v for n in nodes for v in n.inputs if v.node not in inside))
-    number = {value: i for i, value in enumerate([*inputs, *map(Value, nodes)])}
-    outputs = [Value(node) for node in nodes if Value(node) in exported]
-    statistics = {
-        number[value]
-        for node in nodes
-        if node.op == "batch_norm" and node.attr("batch_statistics") and node.wants_gradient
-        for value in node.inputs[3:5]
-    }
+    results = [value for node in nodes for value in node.results]
+    number = {value: i for i, value in enumerate([*inputs, *results])}
+    outputs = [value for value in results if value in exported]
+    statistics = {number[node.inputs[i]] for node in nodes for i in updated_inputs(node)}
     instructions = [
-        Instruction(n.op, n.name, n.types[0].dtype, [number[v] for v in n.inputs], n.attrs)
+        Instruction(
+            n.op, n.name, [t.dtype for t in n.types], [number[v] for v in n.inputs], n.attrs
+        )
         for n in nodes
     ]
     attrs = operator_attrs(
@@ -137,7 +136,8 @@ def _program(
         outputs=[number[value] for value in outputs],
         mutated=sorted(statistics),
         trainable=[i for i, value in enumerate(inputs) if value.node.wants_gradient],
+        random=any(SIGNATURES[node.op].is_random for node in nodes),
     )
-    types = [value.node.types[0] for value in outputs]
+    types = [value.node.types[value.slot] for value in outputs]
     program = Node(OPERATOR, f"{nodes[-1].name}_program", [new[v] for v in inputs], types, attrs)
     return dict(zip(outputs, program.results, strict=True))

@@ -118,6 +118,28 @@ def spell_casts(graph: Graph) -> Graph:
     return graph.rewrite(rule)
 
 
+def separate_gradients(graph: Graph) -> Graph:
+    """Puts a copy after each input whose gradient could be an output's own array.
+
+    `CachedOp` overwrites what it knows of an output gradient's storage with what it does not yet
+    know of the input's, and its backward pass then fails.
+    """
+    handed_on = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node.op == "elemwise_add" and Value(node) in handed_on:
+            handed_on.update(node.inputs)
+    copies = {v: derive("_copy", [v]) for v in handed_on if v.node.op == VARIABLE}
+    if not copies:
+        return graph
+
+    def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if Value(node) not in handed_on or node.op != "elemwise_add":
+            return None
+        return node.but(inputs=[copies.get(value, value) for value in inputs]).results
+
+    return Graph([copies.get(value, value) for value in graph.rewrite(rule).outputs])
+
+
 def lower_for_gpu(graph: Graph) -> Graph:
     return spell_casts(widen(graph, lambda node: node.op in GPU_KERNELS))
 

@@ -20,8 +20,9 @@ OPERATOR = "_gluon_mp_program"
 class Instruction(NamedTuple):
     op: str
     name: str
-    dtype: str
-    #: The program's inputs are numbered first, then each instruction's result.
+    #: Of its one result, or of each of several.
+    dtype: str | Sequence[str]
+    #: The program's inputs are numbered first, then each instruction's results.
     inputs: Sequence[int]
     attrs: Mapping[str, str]
 
@@ -32,19 +33,20 @@ def operator_attrs(
     outputs: Sequence[int],
     mutated: Sequence[int] = (),
     trainable: Sequence[int] = (),
+    random: bool = False,
 ) -> dict[str, str]:
     """The attributes of the operator that runs `instructions`."""
 
     def listed(numbers: Sequence[int]) -> str:
         return ",".join(map(str, numbers))
 
-    random = any(instruction.op == "dropout" for instruction in instructions)
     lines = [
         f"inputs={input_count} outputs={listed(outputs)} mutated={listed(mutated)} "
         f"trainable={listed(trainable)} random={int(random)}"
     ]
     for op, name, dtype, inputs, attrs in instructions:
-        words = {"op": op, "name": plain_name(name), "dtype": CODES[dtype], "in": listed(inputs)}
+        codes = listed([CODES[each] for each in ([dtype] if isinstance(dtype, str) else dtype)])
+        words = {"op": op, "name": plain_name(name), "dtype": codes, "in": listed(inputs)}
         lines.append(" ".join(f"{key}={value}" for key, value in {**words, **attrs}.items()))
     counts = {"input_count": str(input_count), "output_count": str(len(outputs))}
     return {"program": "\n".join(lines), **counts}

@@ -8,13 +8,14 @@ import pytest
 
 from gluon_mp import amp
 from gluon_mp._graph import symbols
-from gluon_mp._graph.compiler import Lowering, Target, lower, plan, plan_native
+from gluon_mp._graph.compiler import Lowering, Target, lower, plan
 from gluon_mp._graph.graph import CAST, VARIABLE, Source
+from gluon_mp._graph.verifier import run_passes
 from gluon_mp._native import loader, machine
 from gluon_mp._policy.levels import make_policy
 from gluon_mp._policy.rules import Setting
 from gluon_mp._policy.table import KINDS
-from tests.families import FAMILIES, MODES, Subject, build, compare
+from tests.families import FAMILIES, MODES, RESOLUTION, Subject, build, compare
 from tests.support import exact, planned
 
 pytestmark = [
@@ -35,8 +36,18 @@ pytestmark = [
 )
 def test_gradients_follow_fp32(name):
     subject = Subject(name)
+    control = subject.control("bfloat16")
     for dtype, mode in zip(("float16", "bfloat16", "bfloat16"), MODES.values(), strict=True):
-        assert subject.under_amp(dtype, *mode).is_close, (dtype, mode)
+        figures = subject.under_amp(dtype, *mode)
+        assert figures.is_close and figures.faults(control) == {}, (dtype, mode)
+
+
+def test_one_wrong_gradient_is_noticed_however_small():
+    right = {"large": np.full(100, 1e3), "small": np.full(3, 1e-3)}
+    control = compare(right, right)
+    for factor in (0, -1, 2, np.nan):
+        wrong = {**right, "small": right["small"] * factor}
+        assert list(compare(wrong, right).faults(control)) == ["small"]
 
 
 @pytest.mark.parametrize(
@@ -119,6 +130,10 @@ def test_the_gpu_graph_is_within_the_limits_of_mxnet_and_cudnn(name):
 def test_the_gpu_graph_gives_the_gradients_of_fp32(name):
     """The native core stands in for cuDNN: it runs the graph's own dtypes, layouts and casts."""
     subject = Subject(name)
+    for shift in subject.net.collect_params(".*beta").values():
+        shift.data()[:] = 0.125  # or the deepest activations fade to less than float16 holds
+    subject.expected = subject.gradient()
+    control = subject.control("bfloat16")
     graph, params = gpu_graph(symbol_of(subject.net), subject.x.shape), subject.net.collect_params()
     assert any(node.attrs.get("layout") == "NHWC" for node in graph.nodes)
     graph = graph.rewrite(
@@ -126,12 +141,14 @@ def test_the_gpu_graph_gives_the_gradients_of_fp32(name):
             node.but(op=CAST, inputs=inputs).results if node.op == "amp_cast" else None
         )
     )
-    stand_in = symbols.write(lower(plan_native(graph, True), Lowering.NATIVE))
+    graph = run_passes(graph, Lowering.NATIVE.kernels(training=True))
+    stand_in = symbols.write(lower(graph, Lowering.NATIVE))
     run = mx.nd.CachedOp(stand_in)
     subject.forward = lambda x: run(
         *(params[n].data() if n != "data" else x for n in stand_in.list_inputs())
     )
-    assert compare(subject.gradient(64), subject.expected).is_close
+    figures = compare(subject.scaled_gradient(), subject.expected, RESOLUTION["float16"])
+    assert figures.is_close and figures.faults(control) == {}
 
 
 @pytest.mark.skipif(not machine.gpu_count(), reason="no GPU")

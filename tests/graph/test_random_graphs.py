@@ -35,6 +35,16 @@ def roll_rows(F, a, b):
     return F.concat(F.slice(a, (0, 0, 2), (None,) * 3), F.slice_axis(b, 2, 0, 2), dim=2)
 
 
+def mirror(F, a, b, pad):
+    return F.slice(pad(F.LeakyReLU(a, act_type="elu")), (0, 0, 0, 2), (None, None, 7, 7))
+
+
+def pixel_norm(F, a, b):
+    unit = F.broadcast_mul(a, F.rsqrt(F.mean(F.square(a), axis=1, keepdims=True) + 1))
+    large = F.UpSampling(unit, scale=2, sample_type="nearest")
+    return F.Pooling(large, kernel=(3, 3), stride=(2, 2), pad=(1, 1), pool_type="avg")
+
+
 def unary(block):
     return lambda F, a, b, layer: layer(a), block
 
@@ -54,6 +64,11 @@ STEPS = {
     "concat": (lambda F, a, b, c: c(F.concat(a, b)), lambda: nn.Conv2D(C, 1)),
     "gate": (gate, lambda: nn.Dense(C)),
     "pyramid": (pyramid,),
+    "float32 pyramid": (lambda F, a, b: pyramid(F, F.sqrt(F.square(a) + 1), b),),
+    "float32 norm": (lambda F, a, b, n: n(F.erf(a)), nn.BatchNorm),
+    "mirror": (mirror, lambda: nn.ReflectionPad2D(1)),
+    "pixel norm": (pixel_norm,),
+    "sine": (lambda F, a, b: F.sin(a),),
     "add": (lambda F, a, b: a + b,),
     "multiply": (lambda F, a, b: a * F.tanh(b),),
     "scale": (lambda F, a, b: a * 0.5 + 1,),
@@ -73,23 +88,30 @@ back = st.integers(1, 3)
 graphs = st.lists(st.tuples(st.sampled_from(list(STEPS)), back, back), min_size=2, max_size=7)
 
 
-def build(recipe, seen=None):
+#: Positions among a graph's values, of which the first two are its inputs. Some may come twice.
+outputs = st.lists(st.integers(0, 8), max_size=3)
+
+
+def inputs():
+    return [exact(SHAPE), exact(SHAPE, 1)]
+
+
+def build(recipe, also=(), seen=None):
     recipe = [("conv", 1, 1), *recipe]
     layers = [[make() for make in STEPS[name][1:]] for name, _, _ in recipe]
 
-    def forward(F, x, *_):
-        values = [x]
+    def forward(F, x, y, *_):
+        values = [y, x]
         for (name, a, b), own in zip(recipe, layers, strict=True):
             a, b = (values[max(len(values) - back, 0)] for back in (a, b))
             values.append(STEPS[name][0](F, a, b, *own))
         if seen is not None:
-            seen[:] = values[1:]
-        return (
-            [*values[1:], values[-1]] if seen is not None else [values[-1], values[-2], values[1]]
-        )
+            seen[:] = values[2:]
+            return [*values[2:], x + y]
+        return [values[-1], values[-2], values[2], x + y, *(values[i % len(values)] for i in also)]
 
     net = Model(forward, *(layer for own in layers for layer in own))
-    return initialize(net, exact(SHAPE))
+    return initialize(net, *inputs())
 
 
 def assert_same(actual, expected):
@@ -103,28 +125,34 @@ def assert_same(actual, expected):
 @pytest.mark.filterwarnings("ignore:Parameter .* is not used")
 @pytest.mark.skipif(bool(loader.absence()), reason="no native core")
 @settings(max_examples=120)
-@given(graphs, st.sampled_from(["layout", "layout", "no layout", "eager"]), st.booleans())
-def test_passes_preserve_outputs_and_gradients(recipe, mode, train):
-    net, x = build(recipe), [exact(SHAPE)]
+@given(
+    graphs,
+    outputs,
+    st.sampled_from(["layout", "layout", "no layout", "eager"]),
+    st.fixed_dictionaries({"train": st.booleans(), "input_gradients": st.booleans()}),
+)
+def test_passes_preserve_outputs_and_gradients(recipe, also, mode, options):
+    if mode == "eager":  # stock has no backward pass from an array that nothing was recorded for
+        options["input_gradients"] = True
+    net, x = build(recipe, also), inputs()
     with mock.patch.dict(os.environ, GLUON_MP_NATIVE="0"):
-        expected = under_amp(net, x, "float16", train=train)
-    assert_same(
-        under_amp(net, x, "float16", mode != "eager", mode == "layout", train=train), expected
-    )
+        expected = under_amp(net, x, "float16", **options)
+    actual = under_amp(net, x, "float16", mode != "eager", mode == "layout", **options)
+    assert_same(actual, expected)
 
 
 @settings(max_examples=40)
 @given(graphs, st.sampled_from(["bfloat16", "float16"]))
 def test_eager_and_hybridized_code_agree_on_every_dtype(recipe, dtype):
     seen = []
-    net = build(recipe, seen)
+    net = build(recipe, seen=seen)
     amp.init(dtype)
     try:
-        net(exact(SHAPE))
+        net(*inputs())
         eager = [dtype_of(value) for value in seen]
-        outer = Model(lambda F, x, inner: seen.extend(inner(x)) or x, net)
+        outer = Model(lambda F, x, y, inner: seen.extend(inner(x, y)) or x, net)
         net.hybridize()
-        outer(exact(SHAPE))
+        outer(*inputs())
         assert [dtype_of(value) for value in seen[len(eager) : -1]] == eager
     finally:
         amp.reset()

@@ -169,15 +169,6 @@ def test_batch_norm_keeps_its_precision_far_from_zero(dtype):
     assert_close(under_amp(initialize(net, x), [x], dtype), step(net, [x]), dtype)
 
 
-def test_a_bias_that_batch_norm_removes_has_no_gradient(dtype):
-    conv, x = nn.Conv2D(5, 1), exact(IMAGE)
-    net = initialize(Model(lambda F, x, c, n: n(c(x)), conv, nn.BatchNorm()), x)
-    assert np.abs(step(net, [x])[conv.bias.name]).max() < 1e-4
-    frozen = step(net, [x], train=False)
-    assert not under_amp(net, [x], dtype)[conv.bias.name].any()
-    assert_close(under_amp(net, [x], dtype, train=False), frozen, dtype)
-
-
 def test_bfloat16_results_round_to_nearest_even_and_keep_every_nan():
     upper = np.array([0x3F80, 0x3F81, 0xBF81, 0x7F7F, 0x7FFF, 0xFFFF], "uint32")
     lower = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], "uint32")

@@ -150,8 +150,7 @@ GMP_EXPORT int _opCallInferType(Callback, const char* const* keys, const char* c
                                 int size, int*, int, int* out_dtypes, int) {
   return guarded([&] {
     const auto program = Dict{keys, values, size}.program();
-    for (i64 output : program->outputs)
-      *out_dtypes++ = program->instructions.at(output - program->input_count).dtype;
+    for (i64 output : program->outputs) *out_dtypes++ = program->dtype_of(output);
     if (program->ticket) *out_dtypes = kF32;
   });
 }

@@ -54,19 +54,22 @@ class Gradients {
   virtual void give(size_t input, const Tensor& gradient) = 0;
 };
 
-// One instruction in one run of a program. It may keep small results for its backward pass.
-class Layer {
+// One instruction in one run of a program, with any number of results. It may keep small things
+// for its backward pass. What it takes and gives is declared in _graph/signatures.py.
+class Operation {
  public:
-  virtual ~Layer() = default;
+  virtual ~Operation() = default;
 
-  // Checks the inputs' shapes, and returns the output's. It is called first, and once.
-  virtual Shape prepare(const std::vector<Shape>& inputs) = 0;
-  virtual void forward(const Tensors& in, const Tensor& out) = 0;
-  // Tensors that the layer does not keep arrive with a shape and a dtype only.
-  virtual void backward(const Tensors& in, const Tensor& out, const Tensor& gradient,
-                        Gradients& gradients) = 0;
+  // Checks the inputs' shapes, and returns the results'. It is called first, and once.
+  virtual std::vector<Shape> prepare_results(const std::vector<Shape>& inputs) = 0;
+  virtual void forward_results(const Tensors& in, const Tensors& out) = 0;
+  // Tensors that it does not keep arrive with a shape and a dtype only. A result that nothing has
+  // used has an empty gradient.
+  virtual void backward_results(const Tensors& in, const Tensors& out, const Tensors& gradient,
+                                Gradients& gradients) = 0;
 
   virtual bool keeps_input(size_t) const { return false; }
+  // Of several results, the first.
   virtual bool keeps_output() const { return false; }
   // The output is the first input's memory under another shape.
   virtual bool is_view() const { return false; }
@@ -80,13 +83,31 @@ class Layer {
   uint64_t seed = 0;
 };
 
-using LayerFactory = std::unique_ptr<Layer> (*)(const Attrs&);
+// An operation with one result, as most are.
+class Layer : public Operation {
+ public:
+  virtual Shape prepare(const std::vector<Shape>& inputs) = 0;
+  virtual void forward(const Tensors& in, const Tensor& out) = 0;
+  virtual void backward(const Tensors& in, const Tensor& out, const Tensor& gradient,
+                        Gradients& gradients) = 0;
+
+  std::vector<Shape> prepare_results(const std::vector<Shape>& inputs) final {
+    return {prepare(inputs)};
+  }
+  void forward_results(const Tensors& in, const Tensors& out) final { forward(in, out[0]); }
+  void backward_results(const Tensors& in, const Tensors& out, const Tensors& gradient,
+                        Gradients& gradients) final {
+    backward(in, out[0], gradient[0], gradients);
+  }
+};
+
+using LayerFactory = std::unique_ptr<Operation> (*)(const Attrs&);
 std::map<std::string, LayerFactory>& layer_factories();
 
 template <class L>
 struct Register {
   explicit Register(const char* name) {
-    layer_factories()[name] = [](const Attrs& attrs) -> std::unique_ptr<Layer> {
+    layer_factories()[name] = [](const Attrs& attrs) -> std::unique_ptr<Operation> {
       return std::make_unique<L>(attrs);
     };
   }

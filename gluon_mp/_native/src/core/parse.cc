@@ -28,11 +28,15 @@ std::shared_ptr<const Program> parse_lines(const std::string& text) {
                   header.list("trainable"),
                   header.flag("ticket"),
                   header.flag("random"),
+                  {},
                   {}};
   while (std::getline(lines, line)) {
     const Attrs attrs = parse_words(line);
-    program.instructions.push_back({attrs.text("op"), attrs.text("name"),
-                                    int(attrs.number("dtype")), attrs.list("in"), attrs});
+    const Shape dtypes = attrs.list("dtype");
+    const i64 first_result = program.input_count + program.steps.size();
+    program.steps.insert(program.steps.end(), dtypes.size(), program.instructions.size());
+    program.instructions.push_back(
+        {attrs.text("op"), attrs.text("name"), dtypes, first_result, attrs.list("in"), attrs});
   }
   return std::make_shared<Program>(std::move(program));
 }

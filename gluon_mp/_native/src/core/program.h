@@ -6,10 +6,11 @@
 
 namespace gmp {
 
-// Values are numbered: the program's inputs first, then each instruction's result.
+// Values are numbered: the program's inputs first, then each instruction's results.
 struct Instruction {
   std::string op, name;
-  int dtype;
+  Shape dtypes;  // of each result
+  i64 first_result;
   Shape inputs;
   Attrs attrs;
 };
@@ -22,10 +23,16 @@ struct Program {
   bool ticket;      // a last output identifies the run, so that later programs can post to it
   bool random;      // it draws a seed from MXNet's generator
   std::vector<Instruction> instructions;
+  Shape steps;  // for each value after the inputs, the instruction that makes it
 
   // Lines of `key=value` words: the header, then an instruction a line. See program.py.
   static std::shared_ptr<const Program> parse(const std::string& text);
   size_t output_count() const { return outputs.size() + ticket; }
+  size_t step_of(i64 value) const { return steps.at(value - input_count); }
+  int dtype_of(i64 value) const {
+    const Instruction& maker = instructions[step_of(value)];
+    return maker.dtypes[value - maker.first_result];
+  }
 };
 
 // One forward pass of a program, and the backward passes through it.
@@ -58,14 +65,16 @@ class Run {
 
   void plan();
   void evaluate(const Tensors& outputs);
-  void compute(size_t step, const Tensor& into);
+  // Results go to their places in `destinations`, which is by value, or to new memory.
+  void compute(size_t step, const Tensors& destinations);
   void restore(i64 value);
   Tensors inputs_of(size_t step) const;
+  Tensors results_of(size_t step) const;
   Target gradient_target(Value& value, const Tensor& spare);
   void give_gradient(Value& value, const Tensor& gradient);
 
   std::shared_ptr<const Program> program_;
-  std::vector<std::unique_ptr<Layer>> layers_;
+  std::vector<std::unique_ptr<Operation>> layers_;
   std::vector<Value> values_;
   bool spent_ = false;  // a backward pass has freed the kept values
   uint64_t ticket_ = 0;

@@ -43,26 +43,31 @@ class Run::InputGradients : public Gradients {
 
 Run::Run(std::shared_ptr<const Program> program, const std::vector<Shape>& input_shapes)
     : program_(std::move(program)) {
-  values_.reserve(input_shapes.size() + program_->instructions.size());
+  values_.reserve(input_shapes.size() + program_->steps.size());
   for (const Shape& shape : input_shapes) values_.emplace_back().tensor.shape = shape;
   for (i64 input : program_->trainable) values_.at(input).wants_gradient = true;
   for (const Instruction& instruction : program_->instructions) {
-    Value result;
+    bool wants_gradient = false;
     std::vector<Shape> shapes;
     for (i64 input : instruction.inputs) {
       shapes.push_back(values_.at(input).tensor.shape);
-      result.wants_gradient |= values_[input].wants_gradient;
+      wants_gradient |= values_[input].wants_gradient;
       values_[input].last_use = layers_.size();
     }
     try {
       layers_.push_back(layer_factories().at(instruction.op)(instruction.attrs));
-      layers_.back()->recording = result.wants_gradient;
-      result.tensor.shape = layers_.back()->prepare(shapes);
+      layers_.back()->recording = wants_gradient;
+      shapes = layers_.back()->prepare_results(shapes);
+      require(shapes.size() == instruction.dtypes.size(), "it has another number of results");
     } catch (const std::exception& error) {
       throw std::invalid_argument(instruction.name + ": " + error.what());
     }
-    result.tensor.dtype = instruction.dtype;
-    values_.push_back(std::move(result));
+    for (size_t i = 0; i < shapes.size(); ++i) {
+      Value& result = values_.emplace_back();
+      result.tensor.shape = std::move(shapes[i]);
+      result.tensor.dtype = instruction.dtypes[i];
+      result.wants_gradient = wants_gradient;
+    }
   }
   plan();
 }
@@ -81,9 +86,9 @@ Shape Run::output_shape(size_t i) const {
 // source does.
 void Run::plan() {
   for (size_t step = layers_.size(); step-- > 0;) {
-    const Layer& layer = *layers_[step];
+    const Operation& layer = *layers_[step];
     const Shape& inputs = program_->instructions[step].inputs;
-    Value& result = values_[program_->input_count + step];
+    Value& result = values_[program_->instructions[step].first_result];
     if (layer.recording) {
       result.kept |= layer.keeps_output();
       for (size_t i = 0; i < inputs.size(); ++i) values_[inputs[i]].kept |= layer.keeps_input(i);
@@ -105,28 +110,41 @@ Tensors Run::inputs_of(size_t step) const {
   return inputs;
 }
 
-void Run::compute(size_t step, const Tensor& into) {
-  Layer& layer = *layers_[step];
-  const Timer timer(program_->instructions[step], layer, layer.repeated ? "backward" : "forward");
-  Tensor& result = values_[program_->input_count + step].tensor;
+Tensors Run::results_of(size_t step) const {
+  const Instruction& instruction = program_->instructions[step];
+  Tensors results;
+  for (size_t i = 0; i < instruction.dtypes.size(); ++i)
+    results.push_back(values_[instruction.first_result + i].tensor);
+  return results;
+}
+
+void Run::compute(size_t step, const Tensors& destinations) {
+  const Instruction& instruction = program_->instructions[step];
+  Operation& layer = *layers_[step];
+  const Timer timer(instruction, layer, layer.repeated ? "backward" : "forward");
   const Tensors inputs = inputs_of(step);
-  if (layer.is_view()) {
-    result = inputs[0].view(result.shape);
-    if (into) copy(result, {into});
-  } else {
-    result = into ? into : Tensor::empty(result.shape, result.dtype);
+  for (size_t i = 0; i < instruction.dtypes.size(); ++i) {
+    const size_t value = instruction.first_result + i;
+    const bool is_placed = value < destinations.size() && destinations[value];
+    Tensor& result = values_[value].tensor;
+    if (layer.is_view()) {
+      result = inputs[0].view(result.shape);
+      if (is_placed) copy(result, {destinations[value]});
+    } else {
+      result = is_placed ? destinations[value] : Tensor::empty(result.shape, result.dtype);
+    }
   }
-  layer.forward(inputs, result);
+  layer.forward_results(inputs, results_of(step));
   layer.repeated = true;
 }
 
 void Run::evaluate(const Tensors& outputs) {
   const size_t first = program_->input_count;
-  Tensors destinations(layers_.size());
+  Tensors destinations(values_.size());
   for (size_t i = 0; i < std::min(outputs.size(), program_->outputs.size()); ++i)
-    destinations[program_->outputs[i] - first] = outputs[i];
+    destinations[program_->outputs[i]] = outputs[i];
   for (size_t step = 0; step < layers_.size(); ++step) {
-    compute(step, destinations[step]);
+    compute(step, destinations);
     for (i64 input : program_->instructions[step].inputs) {
       Value& value = values_[input];
       if (size_t(input) >= first && value.last_use == i64(step) && !value.kept) drop(value.tensor);
@@ -143,8 +161,8 @@ void Run::forward(const Tensors& inputs, const Tensors& outputs, uint64_t seed) 
   for (size_t step = 0; step < layers_.size(); ++step) {
     layers_[step]->seed = seed + step;
     layers_[step]->repeated = false;
-    drop(values_[inputs.size() + step].tensor);
   }
+  for (size_t i = inputs.size(); i < values_.size(); ++i) drop(values_[i].tensor);
   evaluate(outputs);
   if (program_->ticket) {
     std::lock_guard lock(tickets_mutex);
@@ -165,7 +183,7 @@ void Run::post(uint64_t ticket, const Tensor& gradient) {
 
 void Run::restore(i64 value) {
   if (values_[value].tensor) return;
-  const size_t step = value - program_->input_count;
+  const size_t step = program_->step_of(value);
   const Shape& inputs = program_->instructions[step].inputs;
   for (size_t i = 0; i < (layers_[step]->is_view() ? 1 : inputs.size()); ++i) restore(inputs[i]);
   compute(step, {});
@@ -214,19 +232,23 @@ void Run::backward(const Tensors& output_gradients, const Tensors& inputs, const
   }
   for (size_t step = layers_.size(); step-- > 0;) {
     const Instruction& instruction = program_->instructions[step];
-    Layer& layer = *layers_[step];
-    Value& result = values_[first + step];
-    const Tensor gradient = std::exchange(result.gradient, {});
-    result.gradient_written = false;
-    if (gradient && result.wants_gradient) {
+    Operation& layer = *layers_[step];
+    Value* const results = &values_[instruction.first_result];
+    Tensors gradient;
+    bool is_reached = false;
+    for (size_t i = 0; i < instruction.dtypes.size(); ++i) {
+      is_reached |= bool(gradient.emplace_back(std::exchange(results[i].gradient, {})));
+      results[i].gradient_written = false;
+    }
+    if (is_reached && layer.recording) {
       for (size_t i = 0; i < instruction.inputs.size(); ++i)
         if (layer.keeps_input(i)) restore(instruction.inputs[i]);
-      if (layer.keeps_output()) restore(first + step);
+      if (layer.keeps_output()) restore(instruction.first_result);
       const Timer timer(instruction, layer, "backward");
       InputGradients gradients(*this, instruction.inputs);
-      layer.backward(inputs_of(step), result.tensor, gradient, gradients);
+      layer.backward_results(inputs_of(step), results_of(step), gradient, gradients);
     }
-    drop(result.tensor);
+    for (size_t i = 0; i < gradient.size(); ++i) drop(results[i].tensor);
   }
   for (size_t i = 0; i < first; ++i)
     if (values_[i].wants_gradient && !values_[i].gradient_written) clear(input_gradients[i]);

@@ -12,7 +12,7 @@ std::string& lines = *new std::string;
 
 }  // namespace
 
-Timer::Timer(const Instruction& instruction, const Layer& layer, const char* pass)
+Timer::Timer(const Instruction& instruction, const Operation& layer, const char* pass)
     : instruction_(instruction), layer_(layer), pass_(pass) {
   if (tracing) start_ = std::chrono::steady_clock::now();
 }

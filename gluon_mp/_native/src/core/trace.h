@@ -9,12 +9,12 @@ namespace gmp {
 
 class Timer {
  public:
-  Timer(const Instruction& instruction, const Layer& layer, const char* pass);
+  Timer(const Instruction& instruction, const Operation& layer, const char* pass);
   ~Timer();
 
  private:
   const Instruction& instruction_;
-  const Layer& layer_;
+  const Operation& layer_;
   const char* pass_;
   std::chrono::steady_clock::time_point start_;
 };

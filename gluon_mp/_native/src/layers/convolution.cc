@@ -101,7 +101,7 @@ class Convolution : public Layer {
   void backward(const Tensors& in, const Tensor& out, const Tensor& gradient,
                 Gradients& gradients) override {
     const Tensor dy = bounds_ ? through_relu(bounds_, out, gradient) : gradient;
-    if (has_bias_ && !attrs_.flag("bias_cancels")) sum_rows(dy, gradients.target(2));
+    if (has_bias_) sum_rows(dy, gradients.target(2));
     if (const Target dw = gradients.target(1)) {
       const Target wide = merged_ > 1 ? Target{Tensor::empty(expanded_shape())} : dw;
       convolver_->backward_weight(transposed_ ? dy : in[0], transposed_ ? in[0] : dy, wide);

@@ -1,0 +1,141 @@
+"""The three ways to run a graph. Each answers what it supports, and brings its own passes."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+from .._dtypes import HALVES
+from .._policy.levels import Policy
+from .._policy.table import KINDS, Kind
+from .._warnings import warn_once
+from . import verifier
+from .cpu_gaps import fill_cpu_gaps
+from .cross_entropy import fuse_cross_entropy
+from .fusion import FUSIONS
+from .graph import CAST, Graph, Node, Value
+from .layers import as_layers
+from .layout import CONVOLUTIONS, RESAMPLINGS
+from .programs import group_programs
+from .stock import cudnn_runs, lower_for_gpu, lower_portable, spell_casts, widen
+from .verifier import Pass, Rule
+
+#: Operators whose kernels are written for one order of the axes.
+_SPATIAL = CONVOLUTIONS | RESAMPLINGS | {"BatchNorm", "Pooling"}
+
+
+class Lowering:
+    """The portable lowering, which leaves every operator to stock, and the base of the others."""
+
+    NATIVE: ClassVar["Lowering"]
+    PORTABLE: ClassVar["Lowering"]
+    GPU: ClassVar["Lowering"]
+
+    value = "portable"
+    #: What a planned graph must keep to, besides the rules of any graph.
+    rules: Sequence[Rule] = ()
+
+    def supports(self, node: Node, training: bool) -> bool:
+        """Whether it will run `node` on values in the order of axes that they have."""
+        return not _is_turned_kernel(node)
+
+    def wants_channels_last(self, node: Node, policy: Policy | None) -> bool:
+        """Whether it is worth a transpose to give `node` its data channels-last."""
+        return False
+
+    def patterns(self, training: bool) -> Sequence[Pass]:
+        """The passes that join stock operators, before the layout is chosen."""
+        return ()
+
+    def kernels(self, training: bool) -> Sequence[Pass]:
+        """The passes that give each node a kernel, once the layout is chosen."""
+        return ()
+
+    def operators(self) -> Sequence[Pass]:
+        """The passes that write a planned graph in operators that MXNet can run."""
+        return lower_portable, fill_cpu_gaps
+
+    def unsupported(self, node: Node, training: bool) -> Iterator[str]:
+        if not node.is_native and not self.supports(node, training):
+            yield f"has no kernel in the {self.value} lowering"
+
+
+def _is_turned_kernel(node: Node) -> bool:
+    return node.op in _SPATIAL and node.inputs[0].turned
+
+
+class _Gpu(Lowering):
+    value = "gpu"
+
+    def supports(self, node: Node, training: bool) -> bool:
+        return not _is_turned_kernel(node) or cudnn_runs(node)
+
+    def wants_channels_last(self, node: Node, policy: Policy | None) -> bool:
+        is_on = policy is not None and policy.channels_last
+        return is_on and node.op in CONVOLUTIONS and node.types[0].dtype in HALVES
+
+    def kernels(self, training: bool) -> Sequence[Pass]:
+        return (lower_for_gpu,)
+
+    def operators(self) -> Sequence[Pass]:
+        return ()
+
+
+def _stock_cannot_run(node: Node) -> Iterator[str]:
+    if not node.is_native and _is_turned_kernel(node):
+        yield "is left to stock, which cannot run it channels-last"
+
+
+class _Native(Lowering):
+    value = "native"
+    rules = (verifier.leaves_16_bits_to_the_core, _stock_cannot_run)
+
+    def supports(self, node: Node, training: bool) -> bool:
+        return not _is_turned_kernel(node) or as_layers(node, training) is not None
+
+    def wants_channels_last(self, node: Node, policy: Policy | None) -> bool:
+        return node.op in _SPATIAL and node.types[0].dtype in HALVES
+
+    def patterns(self, training: bool) -> Sequence[Pass]:
+        return (fuse_cross_entropy,)
+
+    def kernels(self, training: bool) -> Sequence[Pass]:
+        return functools.partial(_choose_layers, training=training), _widen_the_rest, *FUSIONS
+
+    def operators(self) -> Sequence[Pass]:
+        return spell_casts, group_programs, fill_cpu_gaps
+
+
+def _choose_layers(graph: Graph, training: bool) -> Graph:
+    """An fp32 operator that stock can run turns native only after a native one, which keeps their
+    run in one piece."""
+
+    def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        is_half = any(value.dtype in HALVES for value in [*inputs, *node.results])
+        follows = any(value.node.is_native for value in inputs)
+        if not node.is_native and (is_half or follows or _is_turned_kernel(node)):
+            return as_layers(node.but(inputs=inputs), training)
+        return None
+
+    return graph.rewrite(rule)
+
+
+def _widen_the_rest(graph: Graph) -> Graph:
+    for node in graph.nodes:
+        if not node.is_native and node.types[0].dtype in HALVES:
+            warn_of_fallback(node.op)
+
+    def native_cast(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        return as_layers(node.but(inputs=inputs), False) if node.op == CAST else None
+
+    return widen(graph, lambda node: node.is_native).rewrite(native_cast)
+
+
+def warn_of_fallback(op: str) -> None:
+    if KINDS.get(op) is Kind.LOW:
+        warn_once(
+            f"the native core has no kernel for this form of {op}, so it runs in float32 between "
+            f"two casts. amp.init(fp32_ops=['{op}']) saves the casts; amp.explain names the layer."
+        )
+
+
+Lowering.NATIVE, Lowering.PORTABLE, Lowering.GPU = _Native(), Lowering(), _Gpu()
