@@ -5,7 +5,7 @@ from . import _mxnet  # noqa: F401  (first: it makes MXNet importable)
 # isort: split
 from . import amp, optimizer
 from ._runtime.casts import array, asnumpy, astype
-from ._training.checkpoints import load_checkpoint, save_checkpoint
+from ._training.saving import load_checkpoint, save_checkpoint
 from ._training.scalers import DynamicLossScaler, NoLossScaler, StaticLossScaler
 from ._training.trainer import Trainer
 from .amp._setup import cast

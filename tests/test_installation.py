@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 
 def run(code, **environment):
@@ -48,3 +49,7 @@ print(net.weight.data().sum().asscalar())
 def test_the_module_reports_on_the_machine():
     report = run(["-m", "gluon_mp"], DNNL_MAX_CPU_ISA="AVX2", OMP_NUM_THREADS="3").stdout
     assert "native arithmetic" not in report and "threads              3 on" in report
+
+
+def test_the_oldest_safetensors_allowed_reads_bfloat16():
+    assert '"safetensors>=0.4.1"' in (Path(__file__).parents[1] / "pyproject.toml").read_text()

@@ -25,12 +25,26 @@ def storage(param: Parameter) -> list[nd.NDArray] | None:
     return param._data
 
 
+def gradient_list(param: Parameter) -> list[nd.NDArray] | None:
+    """The list that holds its gradients, or None. A change of `grad_req` makes a new one too."""
+    return param._grad
+
+
 def weights_of(param: Parameter) -> list[nd.NDArray]:
     return classic(param._data or param._check_and_get(None, list))
 
 
 def grads_of(param: Parameter) -> list[nd.NDArray]:
     return classic(param._grad or param.list_grad())
+
+
+def weights_on(device: int, params: Sequence[Parameter], indices: list[int]) -> list[nd.NDArray]:
+    """One device's arrays of some parameters that have values."""
+    return classic([params[index]._data[device] for index in indices])
+
+
+def grads_on(device: int, params: Sequence[Parameter], indices: list[int]) -> list[nd.NDArray]:
+    return classic([params[index]._grad[device] for index in indices])
 
 
 def show_grads(param: Parameter, arrays: list[nd.NDArray]) -> Callable[[], None]:
@@ -62,19 +76,29 @@ def trainable(params: Sequence[Parameter]) -> list[int]:
     return [index for index, param in enumerate(params) if param.grad_req != "null"]
 
 
-def take_fresh(params: Sequence[Parameter]) -> set[tuple[int, int]]:
-    """The (parameter, device) positions that `backward` has written since the last call."""
-    written = set()
+#: For each (parameter, device) position that `backward` has written, the list of that parameter's
+#: gradients then. A cast or a change of `grad_req` makes a new list, which nothing has written.
+Fresh = dict[tuple[int, int], list[nd.NDArray]]
+
+
+def take_fresh(params: Sequence[Parameter]) -> Fresh:
+    """What `backward` has written since the last call."""
+    written = {}
     mark = ctypes.c_int()
     pointer = ctypes.byref(mark)
+    read, write = _LIB.MXNDArrayGetGradState, _LIB.MXNDArraySetGradState
     for index, param in enumerate(params):
         if param._grad is not None:
             for device, array in enumerate(param._data):
-                _LIB.MXNDArrayGetGradState(array.handle, pointer)
+                read(array.handle, pointer)
                 if mark.value:
-                    _LIB.MXNDArraySetGradState(array.handle, 0)
-                    written.add((index, device))
+                    write(array.handle, 0)
+                    written[index, device] = param._grad
     return written
+
+
+def still_fresh(params: Sequence[Parameter], fresh: Fresh) -> Fresh:
+    return {place: grads for place, grads in fresh.items() if params[place[0]]._grad is grads}
 
 
 def mark_fresh(params: Sequence[Parameter], positions: Iterable[tuple[int, int]]) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import mxnet as mx
+import numpy as np
 from mxnet.optimizer import LARS, LBSGD, SGD, Nadam, Optimizer
 
 # Attributes that an update changes although they belong to no weight's state.
@@ -16,6 +16,31 @@ _CARRIED = {
     LBSGD: ("cumgrads", "num_update"),
     Nadam: ("m_schedule",),
 }
+
+
+class _Notes(dict):
+    def __reduce__(self) -> Any:
+        return dict, ()
+
+
+def notes_of(optimizer: Optimizer) -> dict[Any, Any]:
+    """A place on `optimizer` for what only this process needs. It is empty in a pickle."""
+    notes = vars(optimizer).get("_gluon_mp_notes")
+    if not isinstance(notes, _Notes):
+        notes = optimizer._gluon_mp_notes = _Notes()
+    return notes
+
+
+def numbers_of(thing: Any) -> dict[str, Any]:
+    """The attributes of an optimizer or a scheduler that are numbers, text or None."""
+    found = getattr(thing, "__dict__", {})
+    kinds = (int, float, str, np.number, type(None))
+    return {name: value for name, value in found.items() if isinstance(value, kinds)}
+
+
+def updates_of(optimizer: Optimizer, index: Any) -> int:
+    """How often `index` has been updated on the device that is being served."""
+    return optimizer._index_update_count.get(index, optimizer.begin_num_update)
 
 
 def advance(
@@ -48,9 +73,6 @@ class _Round:
     updated: dict[mx.Context, set[Any]] = field(default_factory=dict)
 
 
-_rounds: WeakKeyDictionary[Optimizer, _Round] = WeakKeyDictionary()
-
-
 def _rewind(optimizer: Optimizer, values: dict[str, Any]) -> None:
     vars(optimizer).update({name: copy.copy(value) for name, value in values.items()})
 
@@ -60,9 +82,10 @@ def _keep_replicas_equal(optimizer: Optimizer, indices: Sequence[Any], device: m
 
     Stock carries them on from one device to the next, so that copies of a weight drift apart.
     """
-    step = _rounds.get(optimizer)
+    notes = notes_of(optimizer)
+    step = notes.get("round")
     if step is None or indices[0] in step.updated.get(device, ()):
-        step = _rounds[optimizer] = _Round(_carried(optimizer))
+        step = notes["round"] = _Round(_carried(optimizer))
     elif device not in step.updated:
         _rewind(optimizer, step.start)
     step.updated.setdefault(device, set()).update(indices)

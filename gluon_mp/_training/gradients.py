@@ -1,35 +1,51 @@
 """What has happened to a trainer's gradients since its last step."""
 
 from collections.abc import Callable
+from enum import Enum, Flag, auto
 from typing import NamedTuple
 
 import mxnet as mx
 import numpy as np
 from mxnet import autograd, nd
 
-from .._dtypes import FLOAT32, HALVES
-from .._mxnet.arrays import dtype_of, invoke
-from .._mxnet.buffers import (
-    grads_of,
-    mark_fresh,
-    parameter_dtype,
-    show_grads,
-    take_fresh,
-    trainable,
-)
-from .._runtime.casts import convert
-from .._runtime.half_parameters import copy_as
+from .._dtypes import FLOAT32
+from .._mxnet.buffers import Fresh, grads_of, mark_fresh, still_fresh, take_fresh, trainable
+from .._mxnet.trainers import Parts
 from . import survey
-from .parts import Parts
+from .reduction import Reducer
+from .stand_ins import StandIns
 
 
-class _StandIn(NamedTuple):
-    """A float32 array that takes the place of a 16-bit gradient until the step."""
+class Stage(Flag):
+    """What has been done to the gradients. Each is done at most once, in either order.
 
-    wide: nd.NDArray
-    original: nd.NDArray
-    #: `original` as it was handed to the user, if it was.
-    handed: nd.NDArray | None = None
+    The next `backward`, or the step, takes them back to WRITTEN.
+    """
+
+    WRITTEN = 0
+    UNSCALED = auto()
+    REDUCED = auto()
+
+
+class Source(Enum):
+    """The loss that the gradients come from."""
+
+    PLAIN = auto()
+    #: `amp.scale_loss` was given this trainer.
+    NAMED = auto()
+    #: It was given others, and `backward` reached these parameters too.
+    OVERHEARD = auto()
+
+
+class Scale(NamedTuple):
+    source: Source = Source.PLAIN
+    #: The factor on the loss.
+    of_loss: float = 1.0
+    #: The factor that the gradients carry, which is 1 once they are unscaled.
+    carried: float = 1.0
+
+
+_UNSCALED_LOSS = Scale()
 
 
 class Gradients:
@@ -40,19 +56,14 @@ class Gradients:
         self._params = parts.params
         #: A place for each parameter in a row of votes, whose last row needs three.
         self._width = max(3, len(self._params))
-        self._stand_ins: dict[int, list[_StandIn]] = {}
-        self._undo: list[Callable[[], None]] = []
+        self._stand_ins = StandIns(self._params)
         self.clear()
 
     def clear(self) -> None:
-        self._put_back()
-        #: The (parameter, device) positions that `backward` has written.
-        self.fresh: set[tuple[int, int]] = set()
-        #: The factor that they carry, or None if no scaled loss made them.
-        self.scale: float | None = None
-        #: The factor of their loss, which `unscale` does not forget.
-        self.loss_scale: float | None = None
-        self.unscaled = self.reduced = self._borrowed = False
+        self._stand_ins.put_back()
+        self.fresh: Fresh = {}
+        self.stage = Stage.WRITTEN
+        self.scale = _UNSCALED_LOSS
         #: By parameter: not finite where a gradient was not when `unscale` looked.
         self.overflows: nd.NDArray | None = None
         #: By parameter: how many ranks have a new gradient.
@@ -64,14 +75,17 @@ class Gradients:
     def accumulates(self) -> bool:
         return any(param.grad_req == "add" for param in self._params)
 
-    def collect(self) -> set[tuple[int, int]]:
+    def collect(self) -> Fresh:
         """Takes note of any `backward` since the last call, and returns what it wrote."""
+        if self.fresh:
+            self.fresh = still_fresh(self._params, self.fresh)
+            self._stand_ins.drop_stale()
         written = take_fresh(self._params)
         if written:
             self._reopen(1.0)
             self.fresh |= written
-            if self._borrowed:
-                self.scale, self.loss_scale, self._borrowed = None, None, False
+            if self.scale.source is Source.OVERHEARD:
+                self.scale = _UNSCALED_LOSS
         return written
 
     def hand_back(self) -> None:
@@ -79,58 +93,60 @@ class Gradients:
         mark_fresh(self._params, self.fresh)
         self.clear()
 
+    def _differs(self, factor: float) -> bool:
+        """Whether the gradients carry another factor from a loss of their own."""
+        source, of_loss, carried = self.scale
+        return source is Source.NAMED and carried == of_loss != factor
+
     def refuse_change(self, factor: float) -> None:
-        if self.scale not in (None, factor) and not self._borrowed and self.accumulates():
-            raise self._scale_changed(
-                factor, "Step every trainer that shares the scaler or the loss before going on."
+        if self._differs(factor) and self.accumulates():
+            raise _scale_changed(
+                self.scale.carried,
+                factor,
+                "Step every trainer that shares the scaler or the loss before going on.",
             )
 
     def expect(self, factor: float) -> None:
         """Prepares for the `backward` of a loss that has been multiplied by `factor`."""
         self.collect()
         # Gradients that this `backward` adds to, or does not reach, must carry the same factor.
-        self._reopen(factor / (self.scale or 1.0))
-        self.scale, self.loss_scale, self._borrowed = factor, factor, False
+        self._reopen(factor / self.scale.carried)
+        self.scale = Scale(Source.NAMED, factor, factor)
 
     def overhear(self, factor: float) -> Callable[[], None]:
         """Until its result is called, new gradients come from a loss scaled for other trainers."""
         earlier = self.collect()
-        own = None if self._borrowed else self.scale
+        before, differs = self.scale, self._differs(factor)
 
         def finish() -> None:
             if not self.collect():
                 # They may be meant for another trainer of the same parameters.
-                mark_fresh(self._params, earlier & self.fresh)
-                self.fresh -= earlier
-            elif own in (None, factor):
-                self.scale, self.loss_scale, self._borrowed = factor, factor, own is None
-            else:
-                raise self._scale_changed(
-                    factor, "Give scale_loss a list of all the trainers that the loss reaches."
+                mark_fresh(self._params, earlier.keys() & self.fresh.keys())
+                self.fresh = {at: grads for at, grads in self.fresh.items() if at not in earlier}
+            elif differs:
+                raise _scale_changed(
+                    before.carried,
+                    factor,
+                    "Give scale_loss a list of all the trainers that the loss reaches.",
                 )
+            elif before != Scale(Source.NAMED, factor, factor):
+                self.scale = Scale(Source.OVERHEARD, factor, factor)
 
         return finish
-
-    def _scale_changed(self, factor: float, remedy: str) -> RuntimeError:
-        return RuntimeError(
-            f"the loss scale changed from {self.scale:g} to {factor:g} in the middle of gradient "
-            f"accumulation, before step(). {remedy}"
-        )
 
     def _reopen(self, factor: float) -> None:
         """Readies gradients that no step has used for another `backward`."""
         if self.fresh:
             self.take_edits()
-            if factor != 1:
-                self._multiply(factor)
+            self.multiply(factor)
             self.hand_over()
-        self._put_back()
+        self._stand_ins.put_back()
         if not (self.overflows is None or self.accumulates()):
             self.overflows = None
-        self.unscaled = self.reduced = False
+        self.stage = Stage.WRITTEN
 
     def unscale(self) -> None:
-        if self.unscaled:
+        if Stage.UNSCALED in self.stage:
             raise RuntimeError(
                 "amp.unscale was called twice on the same gradients. Call it once, after the "
                 "last backward and before step()."
@@ -140,11 +156,11 @@ class Gradients:
             # Clipping by value would hide an overflow from the step, so it is looked for now.
             for device, ctx in enumerate(self._parts.contexts):
                 self._note_overflows(device, ctx)
-        self._widen()
-        if self.scale not in (None, 1):
-            self._multiply(1 / self.scale)
+        self._stand_ins.widen()
+        self.multiply(1 / self.scale.carried)
         self.hand_over()
-        self.scale, self.unscaled = None, True
+        self.scale = self.scale._replace(carried=1.0)
+        self.stage |= Stage.UNSCALED
 
     def _note_overflows(self, device: int, ctx: mx.Context) -> None:
         indices = [index for index in self.trainable() if (index, device) in self.fresh]
@@ -155,25 +171,25 @@ class Gradients:
         found = nd.scatter_nd(flags, nd.array([indices], mx.cpu()), shape=(self._width,))
         self.overflows = found if self.overflows is None else self.overflows + found
 
-    def reduce(self, known_scales: Callable[[], list[float]]) -> None:
-        """Sums the new gradients over devices and ranks, in float32."""
+    def reduce(self, reducer: Reducer, known_scales: Callable[[], list[float]]) -> None:
+        """Sums the new gradients over devices and ranks, in float32, unless that has been done."""
         parts = self._parts
-        if self.reduced or not parts.reduces:
+        if Stage.REDUCED in self.stage:
             return
         self.take_edits()
-        self._widen()
+        self._stand_ins.widen()
         written = {index for index, _ in self.fresh}
         for index in self.trainable():
             if index in written or parts.is_distributed:
                 for device, grad in enumerate(grads_of(self._params[index])):
                     if (index, device) not in self.fresh:
                         grad[:] = 0
-        votes = parts.reduce(self._votes(written) if parts.is_distributed else None)
+        votes = reducer.reduce(self._votes(written) if parts.is_distributed else None)
         if votes is not None:
             self.overflows, self.voters = votes[0], votes[1]
             if not written:
                 self._learn_scales(votes[2].asnumpy(), [1.0, *known_scales()])
-        self.reduced = True
+        self.stage |= Stage.REDUCED
 
     def _votes(self, written: set[int]) -> nd.NDArray:
         """What the ranks cannot tell from the summed gradients, and must agree on."""
@@ -181,7 +197,7 @@ class Gradients:
         if written:
             rows[1, list(written)] = 1
             # Logarithms, since a user may have told Horovod to send float16.
-            rows[2, :3] = np.log2([2, self.scale or 1, self.loss_scale or 1])
+            rows[2, :3] = np.log2([2, self.scale.of_loss, self.scale.carried])
         votes = nd.array(rows, mx.cpu())
         if self.overflows is not None:
             votes[0] = self.overflows.as_in_context(mx.cpu())
@@ -191,50 +207,24 @@ class Gradients:
         """A rank without data has scaled no loss, but receives the others' scaled gradients."""
         if votes[0]:
             distances = np.abs(np.log2(known) - votes[1:3, None] / votes[0])
-            scales = (known[at] for at in distances.argmin(axis=1))
-            self.scale, self.loss_scale = (None if scale == 1 else scale for scale in scales)
+            of_loss, carried = (known[at] for at in distances.argmin(axis=1))
+            self.scale = Scale(Source.PLAIN if of_loss == 1 else Source.NAMED, of_loss, carried)
 
-    def _multiply(self, factor: float) -> None:
-        self._widen()
-        with autograd.pause():
-            for index in self.trainable():
-                for grad in grads_of(self._params[index]):
-                    invoke("_mul_scalar", [grad], grad, scalar=factor)
-
-    def _widen(self) -> None:
-        """Puts float32 arrays in the place of 16-bit gradients, which cannot hold the results."""
-        with autograd.pause():
-            for index in self.trainable():
-                param = self._params[index]
-                if index not in self._stand_ins and parameter_dtype(param) in HALVES:
-                    pairs = [_StandIn(copy_as(grad, FLOAT32), grad) for grad in grads_of(param)]
-                    self._stand_ins[index] = pairs
-                    self._undo.append(show_grads(param, [pair.wide for pair in pairs]))
+    def multiply(self, factor: float) -> None:
+        if factor != 1:
+            self._stand_ins.multiply(factor)
 
     def hand_over(self) -> None:
         """Rounds the results into the 16-bit arrays too: the user may have kept hold of those."""
-        if not self._stand_ins:
-            return
-        with autograd.pause():
-            for pairs in self._stand_ins.values():
-                for device, (wide, original, _) in enumerate(pairs):
-                    rounded = copy_as(wide, dtype_of(original))
-                    rounded.copyto(original)
-                    pairs[device] = _StandIn(wide, original, rounded)
+        self._stand_ins.hand_over()
 
     def take_edits(self) -> None:
         """Takes over what was written to the 16-bit arrays since `hand_over`."""
-        if not self._stand_ins:
-            return
-        with autograd.pause():
-            for pairs in self._stand_ins.values():
-                for device, (wide, original, handed) in enumerate(pairs):
-                    if handed is not None and original.stype == "default":
-                        now = convert(original, FLOAT32)
-                        nd.where(now == convert(handed, FLOAT32), wide, now, out=wide)
-                    pairs[device] = _StandIn(wide, original)
+        self._stand_ins.take_edits()
 
-    def _put_back(self) -> None:
-        while self._undo:
-            self._undo.pop()()
-        self._stand_ins.clear()
+
+def _scale_changed(old: float, new: float, remedy: str) -> RuntimeError:
+    return RuntimeError(
+        f"the loss scale changed from {old:g} to {new:g} in the middle of gradient "
+        f"accumulation, before step(). {remedy}"
+    )

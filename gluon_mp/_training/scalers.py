@@ -1,8 +1,16 @@
 """Loss scalers: none, static and dynamic, behind one interface."""
 
 import math
-from numbers import Integral, Real
-from typing import Any
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, ClassVar
+
+from mxnet.gluon import Parameter
+
+from .._checkpoint.records import count
+from .._dtypes import FLOAT16
+from .._mxnet.buffers import parameter_dtypes
+from .._policy.levels import active_policy
 
 # The factor multiplies a float32 loss, and its inverse float32 gradients.
 _SMALLEST, _LARGEST = 2.0**-64, 2.0**64
@@ -15,12 +23,6 @@ def number(name: str, value: Any, low: float, high: float = math.inf) -> float:
         bounds = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
         raise ValueError(f"{name} must be a finite number {bounds}, not {value!r}")
     return float(value)
-
-
-def count(name: str, value: Any, low: int) -> int:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < low:
-        raise ValueError(f"{name} must be a whole number of at least {low}, not {value!r}")
-    return int(value)
 
 
 class LossScaler:
@@ -54,7 +56,14 @@ class LossScaler:
 
 
 class NoLossScaler(LossScaler):
-    """Leaves the loss alone. Non-finite steps are skipped, and `patience` in a row raise."""
+    """Leaves the loss alone. Steps with a non-finite gradient are still skipped.
+
+    Args:
+        patience: So many skipped steps in a row raise `FloatingPointError`.
+
+    Example:
+        trainer = gluon_mp.Trainer(params, "adam", loss_scaler=NoLossScaler(patience=100))
+    """
 
     _kind = "none"
 
@@ -63,7 +72,16 @@ class NoLossScaler(LossScaler):
 
 
 class StaticLossScaler(LossScaler):
-    """Multiplies the loss by `scale`. Non-finite steps are skipped; `patience` in a row raise."""
+    """Multiplies the loss by a fixed factor. Steps with a non-finite gradient are skipped.
+
+    Args:
+        scale: The factor. A power of two changes no bit of a gradient that stays in range.
+        patience: So many skipped steps in a row raise `FloatingPointError`.
+
+    Example:
+        trainer = gluon_mp.Trainer(params, "sgd", loss_scaler=StaticLossScaler(128))
+        trainer.loss_scale  # 128.0, at every step
+    """
 
     _kind = "static"
 
@@ -75,10 +93,21 @@ class StaticLossScaler(LossScaler):
 
 
 class DynamicLossScaler(LossScaler):
-    """Keeps the scale as high as the gradients allow, between `min_scale` and `max_scale`.
+    """Keeps the loss scale as high as the gradients allow.
 
-    An overflow multiplies it by `backoff_factor`, and `growth_interval` finite steps in a row by
-    `growth_factor`. `patience` overflows in a row at `min_scale` raise.
+    Args:
+        init_scale: The first factor.
+        growth_factor: Multiplies the scale after `growth_interval` finite steps in a row.
+        backoff_factor: Multiplies the scale after an overflow, whose step is skipped.
+        growth_interval: See `growth_factor`.
+        min_scale: The floor.
+        max_scale: The ceiling.
+        patience: So many overflows in a row at the floor raise `FloatingPointError`.
+
+    Example:
+        scaler = DynamicLossScaler(1024, growth_interval=500)
+        trainer = gluon_mp.Trainer(params, "adam", loss_scaler=scaler)
+        # One overflow leaves scaler.loss_scale at 512, and 500 good steps bring 1024 back.
     """
 
     _kind = "dynamic"
@@ -148,25 +177,97 @@ def make_scaler(choice: Any) -> LossScaler:
         ) from None
 
 
-def scaler_to_json(scaler: LossScaler) -> dict[str, Any]:
-    return {
-        "kind": scaler._kind,
-        "settings": scaler._settings(),
-        "good_steps": scaler._good_steps,
-        "bad_steps": scaler._bad_steps,
+class Scaling:
+    """A trainer's scaler: the user's, or else the one for the precision of the moment."""
+
+    def __init__(self, params: list[Parameter]) -> None:
+        self._params = params
+        self._chosen: LossScaler | None = None
+        self._defaults: dict[Any, LossScaler] = {}
+
+    def choose(self, choice: Any) -> None:
+        if choice is not None:
+            self._chosen = make_scaler(choice)
+
+    @property
+    def is_chosen(self) -> bool:
+        return self._chosen is not None
+
+    @property
+    def is_asked_for(self) -> bool:
+        """Whether the user, or the policy, wants the loss to be multiplied."""
+        policy = active_policy()
+        wanted = self.is_chosen or (policy is not None and policy.loss_scale is not None)
+        return wanted and self.scaler.loss_scale != 1
+
+    @property
+    def scaler(self) -> LossScaler:
+        if self._chosen is not None:
+            return self._chosen
+        # Looked up each time, because `amp.init` may come after the trainer.
+        policy = active_policy()
+        choice = policy.loss_scale if policy else None
+        decided = policy is not None and policy.casts and policy.dtype == FLOAT16
+        if choice is None and not decided and FLOAT16 in parameter_dtypes(self._params):
+            choice = "dynamic"
+        return self._default(choice or "none")
+
+    def _default(self, choice: Any) -> LossScaler:
+        if choice not in self._defaults:
+            self._defaults[choice] = make_scaler(choice)
+        return self._defaults[choice]
+
+    def record(self) -> dict[str, Any]:
+        scaler = self.scaler
+        return {
+            "kind": scaler._kind,
+            "settings": scaler._settings(),
+            "good_steps": scaler._good_steps,
+            "bad_steps": scaler._bad_steps,
+        }
+
+    def resumption(self, record: dict[str, Any]) -> Callable[[], None]:
+        """Checks a result of `record`, and returns the function that goes on from it."""
+        saved = _KINDS[record["kind"]](**record["settings"])
+        saved._good_steps = count("good_steps", record["good_steps"], 0)
+        saved._bad_steps = count("bad_steps", record["bad_steps"], 0)
+
+        def resume() -> None:
+            # The second is for an `amp.init` that is still to come.
+            for scaler in self.scaler, self._default("dynamic"):
+                if scaler._kind == saved._kind:
+                    vars(scaler).update(vars(saved))
+                elif isinstance(scaler, DynamicLossScaler) and isinstance(saved, StaticLossScaler):
+                    scaler._scale = min(max(saved.loss_scale, scaler._floor), scaler._ceiling)
+
+        return resume
+
+
+class StockView:
+    """A scaler under the private names by which programs reach `mxnet.contrib.amp`'s."""
+
+    _NAMES: ClassVar = {
+        "loss_scale": "_scale",
+        "_loss_scale": "_scale",
+        "_next_loss_scale": "_scale",
+        "_scale_seq_len": "_interval",
+        "_max_loss_scale": "_ceiling",
+        "_unskipped": "_good_steps",
     }
 
+    def __init__(self, scaler: LossScaler) -> None:
+        vars(self)["_scaler"] = scaler
 
-def scaler_from_json(saved: dict[str, Any]) -> LossScaler:
-    scaler = _KINDS[saved["kind"]](**saved["settings"])
-    scaler._good_steps = count("good_steps", saved["good_steps"], 0)
-    scaler._bad_steps = count("bad_steps", saved["bad_steps"], 0)
-    return scaler
+    def __getattr__(self, name: str) -> Any:
+        if name not in self._NAMES:
+            raise AttributeError(name)
+        return getattr(vars(self)["_scaler"], self._NAMES[name])
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A scale that is fixed, as bfloat16's is, stays so.
+        if isinstance(scaler := vars(self)["_scaler"], DynamicLossScaler):
+            setattr(scaler, self._NAMES.get(name, name), value)
 
-def resume_scaler(scaler: LossScaler, saved: LossScaler) -> None:
-    """Continues from `saved` in place, as far as `scaler` is of a kind that can."""
-    if scaler._kind == saved._kind:
-        vars(scaler).update(vars(saved))
-    elif isinstance(scaler, DynamicLossScaler) and isinstance(saved, StaticLossScaler):
-        scaler._scale = min(max(saved.loss_scale, scaler._floor), scaler._ceiling)
+    def has_overflow(self, params: Any) -> bool:
+        """Stock's update asks this. Ours has looked by then."""
+        return False

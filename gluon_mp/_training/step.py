@@ -1,26 +1,37 @@
 """One step: reduce, check, unscale and clip, update."""
 
 import math
-import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from mxnet import nd
 from mxnet.gluon import Parameter
 
-from .._dtypes import FLOAT16, HALVES
-from .._mxnet.buffers import grads_of, parameter_dtypes, trainer_of, weights_of
+from .._checkpoint import states
+from .._checkpoint.records import count
+from .._dtypes import HALVES
+from .._mxnet.buffers import grads_on, mark_fresh, parameter_dtypes, trainer_of, weights_on
+from .._mxnet.optimizers import numbers_of
+from .._mxnet.trainers import Parts
 from .._policy.levels import active_policy
 from .._warnings import warn_once
-from ..optimizer._mixin import scaling_gradients
+from ..optimizer._mixin import scaling_gradients, with_masters
 from . import statistics, survey
-from .gradients import Gradients
-from .parts import Parts
-from .scalers import LossScaler, make_scaler, number
+from .gradients import Gradients, Source, Stage
+from .peers import PEERS
+from .reduction import Reducer
+from .scalers import Scaling, number
+from .schedules import Schedule
 from .statistics import Owner
-from .tracking import Schedule, numbers_of
 from .watching import watch_statistics
 
-LIVE: "weakref.WeakSet[Stepper]" = weakref.WeakSet()
+
+class Overrides(NamedTuple):
+    """The private methods of the stock step that a trainer's subclass has replaced."""
+
+    reduction: bool
+    update: bool
 
 
 class _Work(NamedTuple):
@@ -38,51 +49,44 @@ class Stepper:
         self.parts = parts
         #: Parameter indices in the order in which the user gave them.
         self.order = order
+        self.reducer = Reducer(parts)
         self.gradients = Gradients(parts)
+        self.scaling = Scaling(parts.params)
         self.schedule = Schedule(parts.optimizer.lr_scheduler)
+        self.overrides = Overrides(reduction=False, update=False)
         self.skipped_steps = 0
-        self._chosen_scaler: LossScaler | None = None
-        self._max_grad_norm: float | None = None
-        self._default_scalers: dict[Any, LossScaler] = {}
-        self._layers = {_layer_of(param) for param in parts.params}
+        #: Whether a loss that lacks the scale that it needs is an error, and not just a warning.
+        self.needs_scaled_loss = False
+        #: Whether a subclass's `_update` is applying gradients that have passed the check.
+        self.is_applying = False
         self.members = set(parts.params)
+        self._max_grad_norm: float | None = None
+        self._layers = {_layer_of(param) for param in parts.params}
         self._last_step = 0
         # Forward passes before this trainer are not its to undo.
         self.settle(skipped=False)
-        LIVE.add(self)
+        PEERS.steppers.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _last_step=statistics.now())
+        PEERS.steppers.add(self)
 
     def configure(self, loss_scaler: Any, max_grad_norm: float | None) -> None:
-        scaler = self._chosen_scaler if loss_scaler is None else make_scaler(loss_scaler)
+        limit = self._max_grad_norm
         if max_grad_norm is not None:
-            self._max_grad_norm = number("max_grad_norm", max_grad_norm, 1e-30)
-        self._chosen_scaler = scaler
+            limit = number("max_grad_norm", max_grad_norm, 1e-30)
+        self.scaling.choose(loss_scaler)
+        self._max_grad_norm = limit
         if because := self.must_check():
-            self.parts.refuse_store_updates(because)
+            self.reducer.refuse_unchecked(because)
             watch_statistics()
-
-    @property
-    def scaler(self) -> LossScaler:
-        """The user's, or else the one for the precision of the moment: `amp.init` may come late."""
-        if self._chosen_scaler is not None:
-            return self._chosen_scaler
-        policy = active_policy()
-        choice = policy.loss_scale if policy else None
-        decided = policy is not None and policy.casts and policy.dtype == FLOAT16
-        if choice is None and not decided and FLOAT16 in parameter_dtypes(self.parts.params):
-            choice = "dynamic"
-        return self.default_scaler(choice or "none")
-
-    def default_scaler(self, choice: Any) -> LossScaler:
-        if choice not in self._default_scalers:
-            self._default_scalers[choice] = make_scaler(choice)
-        return self._default_scalers[choice]
 
     def must_check(self) -> str | None:
         """Why a step has to look at its gradients, or None if it is a stock step."""
         policy = active_policy()
         if policy is not None and (policy.casts or policy.loss_scale):
             return "AMP"
-        if self._chosen_scaler is not None or self.gradients.loss_scale not in (None, 1):
+        if self.scaling.is_chosen or self.gradients.scale.of_loss != 1:
             return "loss scaling"
         if self._max_grad_norm is not None:
             return "max_grad_norm"
@@ -91,64 +95,168 @@ class Stepper:
         return None
 
     def follow_policy(self) -> None:
-        policy = active_policy()
+        optimizer, policy = with_masters(self.parts.optimizer), active_policy()
         if policy is not None and policy.master_weights:
-            self.parts.optimizer.multi_precision = True
+            optimizer.multi_precision = True
 
-    def reduce(self) -> None:
-        self.gradients.reduce(lambda: [stepper.scaler.loss_scale for stepper in LIVE])
+    def progress(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the optimizer."""
+        return {
+            "schedule": self.schedule.progress(self.parts.optimizer),
+            "scaler": self.scaling.record(),
+            "skipped_steps": self.skipped_steps,
+        }
 
-    def refuse_stale(self) -> None:
+    def resumption(self, progress: dict[str, Any]) -> Callable[[], None]:
+        """Checks a result of `progress`. Only the function that it returns changes anything."""
+        kind, place = progress["schedule"]["class"], dict(progress["schedule"]["progress"])
+        # A stock trainer's file has no scaler.
+        has_scaler = "scaler" in progress
+        resume_scaler = self.scaling.resumption(progress["scaler"]) if has_scaler else None
+        skipped = count("skipped_steps", progress.get("skipped_steps", self.skipped_steps), 0)
+
+        def resume() -> None:
+            self.schedule.resume(self.parts.optimizer, kind, place)
+            self.skipped_steps = skipped
+            if resume_scaler is not None:
+                resume_scaler()
+
+        return resume
+
+    def _prepare(self) -> bool:
+        """Settles where this step updates, and says whether it checks its gradients."""
+        parts = self.parts
+        self.gradients.collect()
+        because = self.must_check()
+        if because:
+            self.reducer.refuse_unchecked(because)
+            if parts.on_store:
+                states.take_over(self)
+            watch_statistics()
+        self.follow_policy()
+        if not parts.has_store:
+            self.reducer.open_store(locally=bool(because))
+        parts.open_keys()
+        return bool(because)
+
+    def _reduce(self) -> None:
+        if self.overrides.reduction or self.parts.store is not None:
+            self.gradients.reduce(
+                self.reducer, lambda: [peer.scaling.scaler.loss_scale for peer in PEERS.steppers]
+            )
+
+    def allreduce(self, on_store: Callable[[], None]) -> None:
+        """Sums the gradients for the user to see. `on_store` is the stock method."""
+        gradients = self.gradients
+        if not gradients.trainable():
+            return
+        self._prepare()
+        if self.parts.on_store:
+            gradients.hand_back()
+            on_store()
+        elif Stage.REDUCED not in gradients.stage:
+            self._reduce()
+            gradients.hand_over()
+
+    def step(
+        self,
+        batch_size: Any,
+        ignore_stale: bool,
+        on_store: Callable[[Any, bool], None],
+        reduce: bool,
+        through_subclass: bool = True,
+    ) -> bool:
+        """Makes a step, and says whether it updated. `on_store` is the stock method."""
         parts, gradients = self.parts, self.gradients
-        for index in gradients.trainable():
+        if isinstance(batch_size, nd.NDArray):
+            batch_size = batch_size.asscalar()
+        if not math.isfinite(batch_size) or batch_size == 0:
+            raise ValueError(f"batch_size is {batch_size!r}; give the number of samples, or 1")
+        trainable = gradients.trainable()
+        if not trainable:
+            gradients.clear()
+            return False
+        checks = self._prepare()
+        if parts.on_store:
+            gradients.hand_back()
+            on_store(batch_size, ignore_stale)
+            self.settle(skipped=False)
+            return True
+        if not ignore_stale and len(gradients.fresh) < len(trainable) * len(parts.contexts):
+            self._refuse_stale(trainable)
+        if checks and gradients.scale.source is Source.PLAIN and gradients.fresh:
+            self._mind_missing_scale()
+        if reduce:
+            self._reduce()
+        parts.optimizer.rescale_grad = parts.rescale / batch_size
+        apply = self._apply_own if through_subclass and self.overrides.update else self._apply
+        return self._update(trainable, checks, apply)
+
+    def _refuse_stale(self, trainable: list[int]) -> None:
+        parts = self.parts
+        for index in trainable:
             for device, ctx in enumerate(parts.contexts):
-                if (index, device) not in gradients.fresh:
+                if (index, device) not in self.gradients.fresh:
                     raise UserWarning(
                         f"Gradient of Parameter `{parts.params[index].name}` on context {ctx} has "
                         "not been updated by backward since last `step`. If the model is meant to "
                         "leave it out, call step with ignore_stale_grad=True."
                     )
 
-    def update(self, rescale: float, checks: bool) -> bool:
+    def _mind_missing_scale(self) -> None:
+        if not self.scaling.is_asked_for or self.parts.stock_scaler is not None:
+            return
+        fault = "step() got gradients of a loss that was not scaled, so small float16 values"
+        remedy = "backward inside `with amp.scale_loss(loss, trainer)`"
+        if self.needs_scaled_loss:
+            raise RuntimeError(
+                f"{fault} would be lost. No weight has changed. On a CPU use bfloat16, which needs "
+                f"no scale (`--target-dtype bfloat16`); or call {remedy}; or, if the program "
+                "scales its own loss, give amp.init loss_scale=1."
+            )
+        warn_once(f"{fault} may have become zero. Call {remedy}, or pass loss_scaler='none'.")
+
+    def _update(
+        self, trainable: list[int], checks: bool, apply: Callable[[list[_Work], list[float]], None]
+    ) -> bool:
         """Applies the collected gradients, unless one is not finite. Says whether it did."""
-        parts, gradients = self.parts, self.gradients
+        gradients, stock_scaler = self.gradients, self.parts.stock_scaler
         gradients.take_edits()
-        parts.optimizer.rescale_grad = rescale
-        work = self._work()
-        factors = [1 / (gradients.scale or 1.0)] * len(work)
-        if checks or (gradients.voters is not None and self._has_stale()):
+        work = self._work(trainable)
+        factors = [1 / gradients.scale.carried] * len(work)
+        PEERS.steps += checks
+        if stock_scaler is not None and stock_scaler.has_overflow(self.parts.params):
+            self._finish(skipped=True)
+            return False
+        if checks or (gradients.voters is not None and self._has_stale(trainable)):
             sums, overflows, work = self._inspect(work)
-            if checks and not all(
-                math.isfinite(sum(found.tolist())) for found in (*sums, overflows)
-            ):
+            if checks and not all(math.isfinite(sum(x.tolist())) for x in (*sums, overflows)):
                 self._skip(work, overflows)
                 return False
             if self._max_grad_norm is not None:
                 factors = [self._clip(*pair) for pair in zip(factors, sums, strict=True)]
-        self._apply(work, factors)
+        apply(work, factors)
         updated = any(indices for _, indices, _ in work)
         if checks and updated:
             self._tell_scaler(finite=True)
         self._finish(skipped=False)
         return updated
 
-    def _has_stale(self) -> bool:
-        gradients = self.gradients
-        return len({index for index, _ in gradients.fresh}) < len(gradients.trainable())
+    def _has_stale(self, trainable: list[int]) -> bool:
+        return len({index for index, _ in self.gradients.fresh}) < len(trainable)
 
-    def _work(self) -> list[_Work]:
-        parts, gradients = self.parts, self.gradients
-        trainable, fresh = gradients.trainable(), gradients.fresh
-        if gradients.reduced and gradients.voters is None:
+    def _work(self, trainable: list[int]) -> list[_Work]:
+        params, gradients = self.parts.params, self.gradients
+        fresh, reduced = gradients.fresh, Stage.REDUCED in gradients.stage
+        if reduced and gradients.voters is None:
             written = {index for index, _ in fresh}
             trainable = [index for index in trainable if index in written]
         work = []
-        for device in range(len(parts.contexts)):
+        for device in range(len(self.parts.contexts)):
             # A sum is new on every device if it was on any.
-            indices = [i for i in trainable if gradients.reduced or (i, device) in fresh]
+            indices = trainable if reduced else [i for i in trainable if (i, device) in fresh]
             if indices:
-                grads = [grads_of(parts.params[index])[device] for index in indices]
-                work.append(_Work(device, indices, grads))
+                work.append(_Work(device, indices, grads_on(device, params, indices)))
         return work
 
     def _inspect(self, work: list[_Work]) -> tuple[list[np.ndarray], np.ndarray, list[_Work]]:
@@ -162,7 +270,7 @@ class Stepper:
                 vectors.append(survey.squares(grads, contexts[device]))
         notes = [note for note in (gradients.overflows, gradients.voters) if note is not None]
         found = survey.fetch(vectors + notes)
-        if gradients.reduced and gradients.voters is not None:
+        if gradients.voters is not None and Stage.REDUCED in gradients.stage:
             work = [_only(found[-1] > 0, part) for part in work]
         overflows = np.zeros(0) if gradients.overflows is None else found[len(vectors)]
         return found[: len(vectors)], overflows, work
@@ -182,32 +290,32 @@ class Stepper:
             if indices:
                 for owner, numbers in before:
                     vars(owner).update(numbers)
-                weights = [weights_of(parts.params[index])[device] for index in indices]
                 with scaling_gradients(optimizer, factor):
-                    parts.update(device, indices, weights, grads)
+                    parts.update(device, indices, weights_on(device, parts.params, indices), grads)
+
+    def _apply_own(self, work: list[_Work], factors: list[float]) -> None:
+        """Gives a subclass's `_update` the gradients as float32 training would have left them."""
+        self.gradients.multiply(min(factors, default=1.0))
+        mark_fresh(self.parts.params, [(i, device) for device, indices, _ in work for i in indices])
+        self.is_applying = True
+        try:
+            self.parts.run_update()
+        finally:
+            self.is_applying = False
 
     def _tell_scaler(self, finite: bool) -> bool:
-        scaler, used = self.scaler, self.gradients.loss_scale
-        if used is None and self.gradients.fresh and scaler.loss_scale != 1:
-            policy = active_policy()
-            if self._chosen_scaler is not None or (policy is not None and policy.loss_scale):
-                warn_once(
-                    "step() got gradients of a loss that was not scaled, so small float16 values "
-                    "may have become zero. Call backward inside `with amp.scale_loss(loss, "
-                    "trainer)`, or pass loss_scaler='none'."
-                )
-        return scaler._update(finite, used or scaler.loss_scale)
+        scaler, (source, of_loss, _) = self.scaling.scaler, self.gradients.scale
+        return scaler._update(finite, scaler.loss_scale if source is Source.PLAIN else of_loss)
 
     def _skip(self, work: list[_Work], overflows: np.ndarray) -> None:
-        self.skipped_steps += 1
         culprit = None if self._tell_scaler(finite=False) else self._first_bad(work, overflows)
         self._finish(skipped=True)
         if culprit is not None:
             raise FloatingPointError(
                 f"the gradient of {culprit.name} is the first that is not finite, and step after "
-                f"step has been skipped at a loss scale of {self.scaler.loss_scale:g}, which goes "
-                "no lower. The weights are those of the last good step. Look for inf or NaN in the "
-                "data and the loss, or lower the learning rate or the loss scale."
+                f"step has been skipped at a loss scale of {self.scaling.scaler.loss_scale:g}, "
+                "which goes no lower. The weights are those of the last good step. Look for inf or "
+                "NaN in the data and the loss, or lower the learning rate or the loss scale."
             )
 
     def _first_bad(self, work: list[_Work], overflows: np.ndarray) -> Parameter:
@@ -219,6 +327,8 @@ class Stepper:
         return self.parts.params[next(index for index in self.order if index in bad)]
 
     def _finish(self, skipped: bool) -> None:
+        self.skipped_steps += skipped
+        PEERS.skipped_steps += skipped
         self.gradients.clear()
         self.settle(skipped)
 
@@ -229,7 +339,7 @@ class Stepper:
     def _owner_of(self, param: Parameter) -> Owner:
         if self._owns(param):
             return Owner.SELF
-        owners = [other.gradients for other in LIVE if other._owns(param)]
+        owners = [other.gradients for other in PEERS.steppers if other._owns(param)]
         if any(gradients.accumulates() for gradients in owners):
             return Owner.OTHER_ACCUMULATING
         return Owner.OTHER if owners or trainer_of(param) is not None else Owner.NOBODY

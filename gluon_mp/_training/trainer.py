@@ -1,37 +1,46 @@
-"""The Trainer, and how a stock trainer becomes one."""
+"""The Trainer: the stock one's interface, over a `Stepper`."""
 
-import functools
-import math
 import os
+from collections.abc import Callable
 from typing import Any
 
-from mxnet import gluon
+import mxnet as mx
 
+from .._checkpoint import states
+from .._mxnet.trainers import Parts, StockTrainer, is_horovod
 from ..optimizer import create
-from ..optimizer._mixin import with_masters
-from . import states
-from .parts import Base, Parts
-from .scalers import LossScaler
-from .step import Stepper
-from .stores import is_horovod
-from .watching import watch_statistics
+from .scalers import LossScaler, StockView
+from .step import Overrides, Stepper
 
 
-class Trainer(Base):
+class _Reading:
+    """A property that gives way to an attribute, which a program may set under the same name."""
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, trainer: Any, owner: type | None = None) -> Any:
+        return self if trainer is None else self._read(trainer)
+
+
+class Trainer(StockTrainer):
     """A `gluon.Trainer` that checks gradients before it writes, and unscales and clips in float32.
 
-    It takes the stock arguments, and:
-
-    `loss_scaler`
-        A `DynamicLossScaler`, `StaticLossScaler` or `NoLossScaler`, or "dynamic", a number or
-        "none". By default float16 is scaled dynamically and nothing else is scaled.
-    `max_grad_norm`
-        The limit for the global norm of the gradients, once divided by the batch size.
-    `kvstore="horovod"`
-        Sums gradients over Horovod's ranks, as "dist_sync" does over its workers: with either,
-        `step` takes the batch size of all ranks together.
-
     With AMP off, float32 weights and neither new argument, it steps as the stock trainer does.
+
+    Args:
+        params, optimizer, optimizer_params, compression_params, update_on_kvstore: As in stock.
+        kvstore: As in stock, or "horovod", which sums gradients over Horovod's ranks as "dist_sync"
+            does over its workers. With either, `step` takes the batch size of all ranks together.
+        loss_scaler: A `DynamicLossScaler`, `StaticLossScaler` or `NoLossScaler`, or "dynamic", a
+            number or "none". By default float16 is scaled dynamically and nothing else is scaled.
+        max_grad_norm: The limit for the gradients' global norm, once divided by the batch size.
+
+    Example:
+        trainer = gluon_mp.Trainer(net.collect_params(), "adamw", {"wd": 0.01}, max_grad_norm=1)
+        with autograd.record(), amp.scale_loss(loss_fn(net(x), y), trainer) as scaled:
+            scaled.backward()
+        updated = trainer.step(len(x))  # False if a gradient was not finite
     """
 
     _stepper: Stepper
@@ -53,89 +62,83 @@ class Trainer(Base):
         super().__init__(
             params, optimizer, optimizer_params, kvstore, compression_params, update_on_kvstore
         )
-        self._stepper = _equip(self, params, loss_scaler, max_grad_norm)
-        self._parts = self._stepper.parts
+        attach(self, make_stepper(self, params, loss_scaler, max_grad_norm))
 
-    @property
+    @_Reading
     def loss_scale(self) -> float:
         """The factor that `amp.scale_loss` will apply next."""
-        return self._stepper.scaler.loss_scale
+        return self._stepper.scaling.scaler.loss_scale
 
-    @property
+    @_Reading
     def skipped_steps(self) -> int:
         """How many steps of this run met a non-finite gradient and changed nothing."""
         return self._stepper.skipped_steps
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> bool:
-        """Reduces, checks, unscales, clips and applies the gradients. Says whether it updated."""
-        return self._step(batch_size, ignore_stale_grad, reduce=True)
+        """Reduces, checks, unscales, clips and applies the gradients. Says whether it updated.
+
+        Args:
+            batch_size: Divides the gradients. Give 1 for a loss that is a mean already.
+            ignore_stale_grad: Passes over gradients that `backward` has not written since the last
+                step, which otherwise raise.
+        """
+        return self._stepper.step(batch_size, ignore_stale_grad, super().step, reduce=True)
 
     def allreduce_grads(self) -> None:
         """Sums the gradients over devices and ranks, in float32. `update` applies them."""
-        gradients = self._stepper.gradients
-        if not gradients.trainable():
-            return
-        self._prepare()
-        if self._parts.on_store:
-            gradients.hand_back()
-            super().allreduce_grads()
-        elif not gradients.reduced:
-            self._stepper.reduce()
-            gradients.hand_over()
+        self._stepper.allreduce(super().allreduce_grads)
 
     def update(self, batch_size: float, ignore_stale_grad: bool = False) -> bool:
         """`step`, for gradients that `allreduce_grads` has summed. Says whether it updated."""
-        return self._step(batch_size, ignore_stale_grad, reduce=False)
+        return self._stepper.step(batch_size, ignore_stale_grad, super().update, reduce=False)
 
     def save_states(self, fname: str | os.PathLike[str]) -> None:
-        """Writes masters, optimizer states, counters and the loss scaler, atomically."""
+        """Writes masters, optimizer states, counters and the loss scaler to `fname`, atomically."""
         states.save_states(self._stepper, fname)
 
     def load_states(self, fname: str | os.PathLike[str]) -> None:
         """Reads what `save_states` or a stock trainer wrote. A ValueError changes nothing."""
         states.load_states(self._stepper, fname)
 
-    def _must_check(self) -> str | None:
-        return self._stepper.must_check()
+    # The rest are the stock trainer's own hooks, which subclasses and Parameters call.
 
-    def _prepare(self) -> bool:
-        """Settles where this step updates, and says whether it checks its gradients."""
-        stepper, parts = self._stepper, self._parts
-        stepper.gradients.collect()
-        because = stepper.must_check()
-        if because:
-            parts.refuse_store_updates(because)
-            if parts.on_store:
-                states.take_over(stepper)
-            stepper.follow_policy()
-            watch_statistics()
-        parts.connect(locally=bool(because))
-        return bool(because)
+    @_Reading
+    def _amp_loss_scaler(self) -> StockView:
+        return StockView(self._stepper.scaling.scaler)
 
-    def _step(self, batch_size: float, ignore_stale_grad: bool, reduce: bool) -> bool:
-        stepper = self._stepper
-        gradients = stepper.gradients
-        if not math.isfinite(batch_size) or batch_size == 0:
-            raise ValueError(f"batch_size is {batch_size!r}; give the number of samples, or 1")
-        if not gradients.trainable():
-            gradients.clear()
-            return False
-        checks = self._prepare()
-        if self._parts.on_store:
-            gradients.hand_back()
-            (super().step if reduce else super().update)(batch_size, ignore_stale_grad)
-            stepper.settle(skipped=False)
-            return True
-        if not ignore_stale_grad:
-            stepper.refuse_stale()
-        if reduce:
-            stepper.reduce()
-        return stepper.update(self._parts.rescale / batch_size, checks)
+    def _check_contexts(self) -> list[mx.Context]:
+        return super()._check_contexts() or [mx.cpu()]
+
+    def _init_kvstore(self) -> None:
+        self._stepper.reducer.open_store(locally=self._stepper.must_check() is not None)
+
+    def _init_params(self) -> None:
+        if self._update_on_kvstore:
+            super()._init_params()
+        else:
+            self._stepper.reducer.share_weights()
+
+    def _allreduce_grads(self) -> None:
+        if self._update_on_kvstore:
+            super()._allreduce_grads()
+        else:
+            self._stepper.reducer.reduce_on_store()
+
+    def _update(self, ignore_stale_grad: bool = False) -> None:
+        if self._update_on_kvstore or self._stepper.is_applying:
+            super()._update(ignore_stale_grad)
+            return
+        # A subclass with a copy of the stock `step` arrives here, and must be checked too.
+        batch_size = self._scale / self._optimizer.rescale_grad
+        self._stepper.step(
+            batch_size, ignore_stale_grad, super().update, reduce=False, through_subclass=False
+        )
 
 
-def _equip(
-    trainer: gluon.Trainer, given: Any, loss_scaler: Any, max_grad_norm: float | None
+def make_stepper(
+    trainer: StockTrainer, given: Any, loss_scaler: Any, max_grad_norm: float | None
 ) -> Stepper:
+    """`given` is the `params` argument, if that is known."""
     parts = Parts(trainer)
     if is_horovod(parts.optimizer):
         raise TypeError(
@@ -144,31 +147,14 @@ def _equip(
         )
     stepper = Stepper(parts, states.order_of(parts.params, given))
     stepper.configure(loss_scaler, max_grad_norm)
-    with_masters(parts.optimizer)
     stepper.follow_policy()
     return stepper
 
 
-@functools.cache
-def _class_for(stock: Any) -> type:
-    if stock is gluon.Trainer:
-        return Trainer
-    # The subclass comes first, so that its `super().step` reaches the checked step.
-    return type(stock.__name__, (stock, Trainer), {})
-
-
-def adopt(trainer: Any, loss_scaler: Any, max_grad_norm: float | None) -> None:
-    """Turns a stock trainer, or one of a subclass, into a Trainer in place."""
-    if isinstance(trainer, Trainer):
-        trainer._stepper.configure(loss_scaler, max_grad_norm)
-        return
-    if not isinstance(trainer, gluon.Trainer):
-        raise TypeError(f"amp.init_trainer takes a gluon.Trainer, not {type(trainer).__name__}")
-    stepper = _equip(trainer, None, loss_scaler, max_grad_norm)
-    trainer.__class__ = _class_for(trainer.__class__)
-    trainer._stepper, trainer._parts = stepper, stepper.parts
-    states.take_over(stepper)
-    stepper.parts.reopen_keys()
+def attach(trainer: Trainer, stepper: Stepper) -> None:
+    methods = ("_allreduce_grads", "_update")
+    stepper.overrides = Overrides(*(stepper.parts.has_own(name, Trainer) for name in methods))
+    trainer._stepper = stepper
 
 
 def steppers_of(trainers: Any, caller: str) -> list[Stepper]:

@@ -11,9 +11,12 @@ from .._mxnet.arrays import dtype_of, invoke
 from .._mxnet.buffers import trainer_of
 from .._runtime import loss_heads
 from .._runtime.casts import convert
+from .._training.adoption import equip_in_place
+from .._training.gradients import Source
+from .._training.peers import PEERS
 from .._training.scalers import LossScaler, NoLossScaler
-from .._training.step import LIVE, Stepper
-from .._training.trainer import adopt, steppers_of
+from .._training.step import Stepper
+from .._training.trainer import steppers_of
 
 
 def init_trainer(
@@ -22,8 +25,20 @@ def init_trainer(
     loss_scaler: LossScaler | str | float | None = None,
     max_grad_norm: float | None = None,
 ) -> Any:
-    """Makes a stock `gluon.Trainer`, or Horovod's, a `gluon_mp.Trainer` in place. Returns it."""
-    adopt(optimizer_or_trainer, loss_scaler, max_grad_norm)
+    """Makes a stock trainer a `gluon_mp.Trainer` in place, with the states that it has. Returns it.
+
+    Args:
+        optimizer_or_trainer: A `gluon.Trainer`, or one of a subclass such as Horovod's.
+        loss_scaler: As for `gluon_mp.Trainer`.
+        max_grad_norm: As for `gluon_mp.Trainer`.
+
+    Example:
+        amp.init("float16")
+        trainer = gluon.Trainer(net.collect_params(), "adam")
+        amp.init_trainer(trainer)
+        trainer.loss_scale  # 65536.0
+    """
+    equip_in_place(optimizer_or_trainer, loss_scaler, max_grad_norm)
     return optimizer_or_trainer
 
 
@@ -31,7 +46,17 @@ def init_trainer(
 def scale_loss(loss: Any, optimizer_or_trainer: Any) -> Iterator[Any]:
     """Yields `loss` times the loss scale, to call `backward` on. `step` divides it out again.
 
-    Either argument may be a list. Trainers that share a loss use the lowest of their scales.
+    Args:
+        loss: An NDArray, or a list of them, which comes back as a list.
+        optimizer_or_trainer: The trainer of the loss, or a list. They use the lowest of their
+            scales.
+
+    Example:
+        with autograd.record():
+            loss = loss_fn(net(x), y)
+            with amp.scale_loss(loss, trainer) as scaled:
+                autograd.backward(scaled)
+        trainer.step(len(x))
     """
     steppers = steppers_of(optimizer_or_trainer, "amp.scale_loss")
     if not steppers:
@@ -43,14 +68,14 @@ def scale_loss(loss: Any, optimizer_or_trainer: Any) -> Iterator[Any]:
             raise TypeError(
                 f"amp.scale_loss takes an NDArray or a list of them, not {type(item).__name__}"
             )
-    scalers = [stepper.scaler for stepper in steppers]
+    scalers = [stepper.scaling.scaler for stepper in steppers]
     factor = min((s.loss_scale for s in scalers if not isinstance(s, NoLossScaler)), default=1.0)
     for stepper in steppers:
         stepper.gradients.refuse_change(factor)
     for stepper in steppers:
         stepper.gradients.expect(factor)
     # The loss may reach the parameters of trainers that were not named, and they must unscale too.
-    others = [other for other in LIVE if _must_listen(other, steppers, factor)]
+    others = [other for other in PEERS.steppers if _must_listen(other, steppers, factor)]
     listeners = [other.gradients.overhear(factor) for other in others]
     scaled = losses if factor == 1 else _multiplied(losses, factor)
     try:
@@ -72,7 +97,7 @@ def _multiplied(losses: list[nd.NDArray], factor: float) -> list[nd.NDArray]:
 
 
 def _must_listen(other: Stepper, named: list[Stepper], factor: float) -> bool:
-    if other in named or (factor == 1 and other.gradients.scale is None):
+    if other in named or (factor == 1 and other.gradients.scale.source is Source.PLAIN):
         return False
     # Gradients of shared parameters are meant for a named trainer, or else for the newest one.
     if not all(other.members.isdisjoint(stepper.members) for stepper in named):
@@ -81,10 +106,18 @@ def _must_listen(other: Stepper, named: list[Stepper], factor: float) -> bool:
 
 
 def unscale(optimizer_or_trainer: Any) -> None:
-    """Divides the gradients of a trainer, or of each in a list, by the loss scale.
+    """Divides gradients by the loss scale, so that they can be read or clipped before `step`.
 
-    Call it to read or clip gradients before `step`. Until then `Parameter.grad` gives float32, even
-    for a 16-bit parameter, and an overflow still skips the step, whatever is done to the gradients.
+    Until the step `Parameter.grad` gives float32, even for a 16-bit parameter, and an overflow
+    still skips the step, whatever is done to the gradients.
+
+    Args:
+        optimizer_or_trainer: A trainer, or a list of them.
+
+    Example:
+        amp.unscale(trainer)
+        gluon.utils.clip_global_norm([param.grad() for param in params], 1.0)
+        trainer.step(len(x))
     """
     for stepper in steppers_of(optimizer_or_trainer, "amp.unscale"):
         stepper.gradients.collect()

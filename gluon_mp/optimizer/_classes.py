@@ -103,6 +103,17 @@ class Ftrl(_BuiltIn, stock.Ftrl):
 class Adamax(_BuiltIn, stock.Adamax):
     """Stock Adamax with float32 masters."""
 
+    def update(self, index: Any, weight: nd.NDArray, grad: nd.NDArray, state: Any) -> None:
+        (lr,), (wd,), (count,) = advance(self, [index])
+        grad = grad * self.rescale_grad + wd * weight
+        if self.clip_gradient is not None:
+            grad = grad.clip(-self.clip_gradient, self.clip_gradient)
+        mean, peak = state
+        mean[:] = self.beta1 * mean + (1 - self.beta1) * grad
+        peak[:] = nd.maximum(self.beta2 * peak, grad.abs())
+        # Stock divides 0 by 0 where no gradient has arrived yet.
+        weight -= lr / (1 - self.beta1**count) * mean / (peak + (peak == 0))
+
 
 class Nadam(_BuiltIn, stock.Nadam):
     """Stock Nadam with float32 masters."""
@@ -116,6 +127,16 @@ class AdamW(_BuiltIn, stock.Optimizer):
     """Adam with decoupled weight decay (Loshchilov and Hutter), float32 masters and a fused step.
 
     With bias-corrected moments m and v, a step is `w -= lr * (m / (sqrt(v) + epsilon) + wd * w)`.
+
+    Args:
+        learning_rate: `lr` above.
+        beta1: The share of m that a step keeps.
+        beta2: The share of v that a step keeps.
+        epsilon: Keeps the quotient finite.
+        **kwargs: The arguments of every optimizer, such as `wd`, which is 0 by default.
+
+    Example:
+        trainer = gluon_mp.Trainer(net.collect_params(), AdamW(3e-4, wd=0.01))
     """
 
     def __init__(
@@ -159,7 +180,15 @@ class AdamW(_BuiltIn, stock.Optimizer):
 
 
 def create(name: str, **kwargs: Any) -> Any:
-    """The optimizer of that name, in any letter case: AdamW, or one registered with MXNet."""
+    """Makes an optimizer that keeps masters, by its name.
+
+    Args:
+        name: "adamw", or any name that is registered with MXNet, in any letter case.
+        **kwargs: The optimizer's arguments.
+
+    Example:
+        optimizer = gluon_mp.optimizer.create("nag", momentum=0.9, multi_precision=True)
+    """
     known = {"adamw": AdamW, **stock.Optimizer.opt_registry}
     kind = known.get(name.strip().lower()) if isinstance(name, str) else None
     if kind is None:

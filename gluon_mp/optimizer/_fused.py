@@ -121,6 +121,6 @@ def update_fused(optimizer: Any, updates: list[Update], needs_master: bool) -> l
                 settle(update, needs_master)
         step, fits = select()
     if any(fits):
-        indices = [update[0] for update, fit in zip(updates, fits, strict=True) if fit]
+        indices = [update.key for update, fit in zip(updates, fits, strict=True) if fit]
         _push(optimizer, kernel, step, indices)
     return [update for update, fit in zip(updates, fits, strict=True) if not fit]

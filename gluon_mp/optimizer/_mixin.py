@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import MethodType
 from typing import Any
 
 import mxnet as mx
@@ -17,7 +16,7 @@ from .._warnings import warn_once
 from . import _gpu
 from ._fused import KERNELS, update_fused
 from ._state import State, Update, classic, refresh_master, round_into, settle, widened
-from ._stock_states import adopt
+from ._stock_states import adopt, blank_state, users_method
 
 _METHODS = ("create_state_multi_precision", "update_multi_precision")
 # One writes to the gradient, and the other keeps it for a later step.
@@ -35,6 +34,14 @@ class MultiPrecisionMixin:
     """Gives an `mx.optimizer.Optimizer` float32 masters for float16 and bfloat16 weights.
 
     Name it as a base beside the optimizer's own, and write `create_state` and `update` for float32.
+    Masters are kept when the optimizer is given `multi_precision=True`, and at opt level O2.
+
+    Example:
+        class SignDescent(MultiPrecisionMixin, mx.optimizer.Optimizer):
+            def update(self, index, weight, grad, state):
+                weight -= self.learning_rate * grad.sign()
+
+        trainer = gluon_mp.Trainer(params, SignDescent(multi_precision=True))
     """
 
     _gradient_factor = 1.0
@@ -49,8 +56,7 @@ class MultiPrecisionMixin:
     def create_state_multi_precision(self: Any, index: Any, weight: nd.NDArray) -> State:
         """A `master`, which is float32 or None, and the `inner` state of a float32 weight."""
         wide = widened(weight)
-        create = _users_method(self, "create_state_multi_precision") or self.create_state
-        inner = create(index, wide)
+        inner = blank_state(self, index, wide)
         if dtype_of(weight) not in HALVES:
             return State(None, inner)
         if _keeps_masters(self):
@@ -71,8 +77,8 @@ class MultiPrecisionMixin:
         updates = _updates(self, index, weight, grad, state)
         if not updates:
             return
-        device, masters = updates[0][1].context, _keeps_masters(self)
-        before_each = begin_call(self, [update[0] for update in updates], device)
+        device, masters = updates[0].weight.context, _keeps_masters(self)
+        before_each = begin_call(self, [update.key for update in updates], device)
         if _is_fused(self) and not is_gpu(device):
             updates = update_fused(self, updates, masters)
         else:
@@ -95,15 +101,6 @@ def _is_fused(optimizer: Any) -> bool:
     return type(optimizer) in BUILT_IN and type(optimizer).__name__ in KERNELS
 
 
-def _users_method(optimizer: Any, name: str) -> Callable[..., Any] | None:
-    """The method that the mixin hides, unless it is MXNet's. It still serves float32 weights."""
-    for owner in type(optimizer).__mro__:
-        if name in vars(owner) and not issubclass(owner, MultiPrecisionMixin):
-            is_stock = owner.__module__.startswith("mxnet.")
-            return None if is_stock else MethodType(vars(owner)[name], optimizer)
-    return None
-
-
 def _updates(optimizer: Any, indices: Any, weights: Any, grads: Any, states: Any) -> list[Update]:
     if not isinstance(indices, list | tuple):
         indices, weights, grads, states = [indices], [weights], [grads], [states]
@@ -121,7 +118,7 @@ def _updates(optimizer: Any, indices: Any, weights: Any, grads: Any, states: Any
             )
         if not isinstance(state, State):
             state = adopt(optimizer, index, weight, state)
-        updates.append((index, weight, grad, state))
+        updates.append(Update(index, weight, grad, state))
     return updates
 
 
@@ -129,7 +126,7 @@ def _update_portably(
     optimizer: Any, updates: list[Update], before_each: Callable[[], None]
 ) -> None:
     """Widens, runs the optimizer's own float32 update, and rounds."""
-    users = _users_method(optimizer, "update_multi_precision")
+    users = users_method(optimizer, "update_multi_precision")
     # An optimizer that asks Updater for lists may take nothing else. Stock's take single items too,
     # and the `update` of their subclasses is written for those.
     is_stock_kind = isinstance(optimizer, mx.optimizer.SGD | mx.optimizer.LARS | mx.optimizer.LAMB)
@@ -180,6 +177,7 @@ def ask_for_lists(optimizer: Any) -> None:
     """Makes stock's Updater call a fused optimizer with many tensors at a time."""
     # LARS and LAMB already do, and their stock methods give the number a meaning of their own.
     if _is_fused(optimizer) and not isinstance(optimizer, mx.optimizer.LARS | mx.optimizer.LAMB):
+        optimizer._stock_aggregate_num = optimizer.aggregate_num
         optimizer.aggregate_num = _TENSORS_PER_CALL
 
 
@@ -190,7 +188,7 @@ def _subclass_of(base: type) -> type:
             return _unpickle, (base,), self.__getstate__()
 
         # A class that is made here has no importable name, so a pickle names its base.
-        members = {"__reduce_ex__": reduce, "__module__": base.__module__, "__doc__": base.__doc__}
+        members = {"__reduce_ex__": reduce, "__module__": __name__, "__doc__": base.__doc__}
         SUBCLASSES[base] = type(base.__name__, (MultiPrecisionMixin, base), members)
     return SUBCLASSES[base]
 
@@ -201,9 +199,10 @@ def _unpickle(base: type) -> Any:
 
 def with_masters(optimizer: mx.optimizer.Optimizer) -> Any:
     """Gives `optimizer` the mixin in place, so that its owner still controls it, and returns it."""
+    if isinstance(optimizer, MultiPrecisionMixin):
+        return optimizer
     if not isinstance(optimizer, mx.optimizer.Optimizer):
         raise TypeError(f"expected an instance of mx.optimizer.Optimizer, but got {optimizer!r}")
-    if not isinstance(optimizer, MultiPrecisionMixin):
-        optimizer.__class__ = _subclass_of(type(optimizer))
-        ask_for_lists(optimizer)
+    optimizer.__class__ = _subclass_of(type(optimizer))
+    ask_for_lists(optimizer)
     return optimizer

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 from mxnet import autograd, nd
@@ -29,8 +29,32 @@ class State:
         return iter((self.master, self.inner))
 
 
-#: An index, its weight, its gradient and its state.
-Update = tuple[Any, nd.NDArray, nd.NDArray, State]
+class Update(NamedTuple):
+    """One weight's share of a step."""
+
+    key: Any
+    weight: nd.NDArray
+    grad: nd.NDArray
+    state: State
+
+
+def leaves_of(state: Any) -> list[Any]:
+    """The arrays and numbers in an optimizer's state, in order."""
+    if isinstance(state, dict):
+        state = list(state.values())
+    if isinstance(state, list | tuple):
+        return [leaf for part in state for leaf in leaves_of(part)]
+    return [state]
+
+
+def rebuilt(template: Any, leaves: Iterator[Any]) -> Any:
+    """A state of the structure of `template`, with other leaves."""
+    if isinstance(template, dict):
+        return {key: rebuilt(part, leaves) for key, part in template.items()}
+    if isinstance(template, list | tuple):
+        parts = [rebuilt(part, leaves) for part in template]
+        return getattr(template, "_make", type(template))(parts)
+    return next(leaves)
 
 
 def classic(x: nd.NDArray) -> nd.NDArray:

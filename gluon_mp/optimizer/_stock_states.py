@@ -1,26 +1,50 @@
-"""Takes over states that a stock optimizer made, as `Updater.set_states` may hand them to us."""
+"""Reads and writes optimizers and their states in the form that stock MXNet gives them."""
 
+import copy
+from collections.abc import Callable
+from types import MethodType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import mxnet as mx
 from mxnet import nd
 
+from .._dtypes import FLOAT16
 from .._mxnet.arrays import dtype_of
-from ._state import State, widened
+from .._mxnet.optimizers import notes_of
+from ._state import State, leaves_of, rebuilt, widened
 
 _MASTER_LAST = (mx.optimizer.SGD, mx.optimizer.LARS, mx.optimizer.NAG)
 
-# The caller goes on holding the stock state, so the State that shares its arrays is kept here.
-_adopted: WeakKeyDictionary[Any, dict[Any, tuple[Any, State]]] = WeakKeyDictionary()
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("gluon_mp.")
 
 
-def _layout(state: Any) -> Any:
-    if isinstance(state, nd.NDArray):
-        return f"{dtype_of(state)}{list(state.shape)}"
-    if isinstance(state, tuple | list):
-        return tuple(_layout(part) for part in state)
-    return None if state is None else type(state).__name__
+def users_method(optimizer: Any, name: str) -> Callable[..., Any] | None:
+    """The method that the mixin hides, unless it is MXNet's. It still serves float32 weights."""
+    for owner in type(optimizer).__mro__:
+        if name in vars(owner) and not any(_is_ours(base) for base in owner.__mro__):
+            is_stock = owner.__module__.startswith("mxnet.")
+            return None if is_stock else MethodType(vars(owner)[name], optimizer)
+    return None
+
+
+def blank_state(optimizer: Any, index: Any, wide: nd.NDArray) -> Any:
+    """What the optimizer's own class keeps for a weight that is not 16-bit."""
+    create = users_method(optimizer, "create_state_multi_precision") or optimizer.create_state
+    return create(index, wide)
+
+
+def _master_comes_last(optimizer: Any) -> bool:
+    if users_method(optimizer, "create_state_multi_precision") is None:
+        return isinstance(optimizer, _MASTER_LAST)
+    # A user's class may choose either order, so it is asked for a state.
+    probe = copy.copy(optimizer)
+    probe.multi_precision = True
+    create: Any = users_method(probe, "create_state_multi_precision")
+    first = create(0, nd.full((1, 1), 3, mx.cpu(), FLOAT16))
+    first = first[0] if isinstance(first, tuple | list) else None
+    return not (isinstance(first, nd.NDArray) and (first.asnumpy() == 3).all())
 
 
 def as_stock(optimizer: Any, state: State) -> Any:
@@ -28,26 +52,71 @@ def as_stock(optimizer: Any, state: State) -> Any:
     if state.master is None:
         return state.inner
     pair = (state.master, state.inner)
-    return pair[::-1] if isinstance(optimizer, _MASTER_LAST) else pair
+    return pair[::-1] if _master_comes_last(optimizer) else pair
 
 
-def from_stock(optimizer: Any, index: Any, weight: nd.NDArray, stock: Any) -> State:
-    wide = widened(weight)
-    inner = optimizer.create_state_multi_precision(index, wide).inner
-    if _layout(stock) == _layout(inner):
-        return State(None, stock)
-    if _layout(stock) == _layout(as_stock(optimizer, State(wide, inner))):
-        return State(*(stock[::-1] if isinstance(optimizer, _MASTER_LAST) else stock))
-    raise ValueError(
-        f"{type(optimizer).__name__} needs the state {_layout(inner)} for weight {index!r}, but "
-        f"was given {_layout(stock)}; make states with create_state_multi_precision, and load "
-        "only those of the same optimizer and model"
+def split(optimizer: Any, stock: Any, blank: Any) -> State:
+    """Finds the master, if any, in a stock state. `blank` is a state of a float32 weight."""
+    if isinstance(stock, State):
+        return stock
+    is_pair = isinstance(stock, tuple | list) and len(stock) == 2
+    if is_pair and len(leaves_of(stock)) == len(leaves_of(blank)) + 1:
+        return State(*(stock[::-1] if _master_comes_last(optimizer) else stock))
+    return State(None, stock)
+
+
+def _layout(state: Any) -> str:
+    return ", ".join(
+        f"{dtype_of(leaf)}{list(leaf.shape)}" if isinstance(leaf, nd.NDArray) else "no array"
+        for leaf in leaves_of(state)
     )
 
 
+def _from_stock(optimizer: Any, index: Any, weight: nd.NDArray, stock: Any) -> State:
+    blank = blank_state(optimizer, index, widened(weight))
+    state = split(optimizer, stock, blank)
+    # Without masters, stock keeps the states of a float16 weight in float16.
+    leaves = [widened(x) if isinstance(x, nd.NDArray) else x for x in leaves_of(state.inner)]
+    if _layout(leaves) != _layout(blank):
+        raise ValueError(
+            f"{type(optimizer).__name__} needs the state {_layout(blank)} for weight {index!r}, "
+            f"but was given {_layout(stock)}; make states with create_state_multi_precision, and "
+            "load only those of the same optimizer and model"
+        )
+    if _layout(leaves) != _layout(state.inner):
+        state.inner = rebuilt(blank, iter(leaves))
+    return state
+
+
 def adopt(optimizer: Any, index: Any, weight: nd.NDArray, stock: Any) -> State:
-    """The State for a stock one, whose arrays go on being updated in place."""
-    known, key = _adopted.setdefault(optimizer, {}), (index, weight.context)
+    """The State for a stock one, which its caller goes on holding. They share float32 arrays."""
+    known, key = notes_of(optimizer), (index, weight.context)
     if key not in known or known[key][0] is not stock:
-        known[key] = (stock, from_stock(optimizer, index, weight, stock))
+        known[key] = (stock, _from_stock(optimizer, index, weight, stock))
     return known[key][1]
+
+
+def without_mixin(optimizer: Any) -> Any:
+    """A copy whose pickle does not name this package, unless its class cannot do without it."""
+    kinds = type(optimizer).__mro__
+    plain = next(kind for kind in kinds if not any(_is_ours(base) for base in kind.__mro__))
+    ours = kinds[: kinds.index(plain)]
+    twin = copy.copy(optimizer)
+    vars(twin).pop("_gluon_mp_notes", None)
+    if plain is not mx.optimizer.Optimizer and all(map(_is_ours, ours)):
+        twin.__class__ = plain
+        vars(twin).pop("_gradient_factor", None)
+        twin.aggregate_num = vars(twin).pop("_stock_aggregate_num", twin.aggregate_num)
+    return twin
+
+
+def for_servers(optimizer: Any) -> Any:
+    """A server runs inside `import mxnet`, and cannot import gluon_mp."""
+    plain = without_mixin(optimizer)
+    raises = isinstance(plain, mx.optimizer.DCASGD) and plain.momentum
+    if raises or type(plain) is type(optimizer):
+        raise ValueError(
+            f"a kvstore server cannot run this {type(optimizer).__name__}, which needs gluon_mp; "
+            "use a stock optimizer, or kvstore='dist_sync' with update_on_kvstore=False"
+        )
+    return plain

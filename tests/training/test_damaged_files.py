@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mxnet import gluon
 
 import gluon_mp
-from gluon_mp._training import archive
+from gluon_mp._checkpoint import archive
 from tests.training.helpers import fit, mlp, weights
 
 

@@ -12,26 +12,23 @@ from mxnet import gluon, nd
 
 from .._dtypes import FLOAT32, HALVES
 from .._mxnet.buffers import parameter_dtype
+from .._mxnet.optimizers import numbers_of
 from .._mxnet.structure import storage_type, stored_as
-from .._warnings import warn_once
-from ..optimizer._state import State
-from ..optimizer._stock_states import _MASTER_LAST
-from . import archive, stock_states
+from ..optimizer._state import State, leaves_of, rebuilt
+from ..optimizer._stock_states import split
+from . import archive, stock_pickles
 from .archive import File, Tensors
 from .records import (
     NOT_SAVED,
+    Learner,
     Saved,
     capture,
+    count,
     decode,
-    leaves_of,
-    rebuilt,
     refuse_servers,
     to_device,
     to_host,
 )
-from .scalers import count, resume_scaler
-from .step import Stepper
-from .tracking import numbers_of
 
 
 def _natural(name: str) -> list[Any]:
@@ -63,9 +60,9 @@ def _kind(name: str) -> str:
     return name.lower().replace("ccsgd", "sgd")
 
 
-def _trial_optimizer(stepper: Stepper, saved: Saved) -> Any:
+def _trial_optimizer(learner: Learner, saved: Saved) -> Any:
     """A copy of the optimizer with the saved settings, which decide what its states look like."""
-    optimizer = stepper.parts.optimizer
+    optimizer = learner.parts.optimizer
     name = type(optimizer).__name__
     if saved.optimizer is not None and _kind(saved.optimizer) != _kind(name):
         raise ValueError(
@@ -110,12 +107,12 @@ def _filled(blank: Any, leaves: list[Any], name: str) -> Any:
     return rebuilt(blank, iter(filled))
 
 
-def prepare(stepper: Stepper, saved: Saved) -> Callable[[], None]:
+def prepare(learner: Learner, saved: Saved) -> Callable[[], None]:
     """Checks `saved` and builds its arrays. Only the function that it returns changes anything."""
-    refuse_servers(stepper)
-    parts = stepper.parts
-    stepper.follow_policy()
-    trial = _trial_optimizer(stepper, saved)
+    refuse_servers(learner)
+    parts = learner.parts
+    learner.follow_policy()
+    trial = _trial_optimizer(learner, saved)
     counts = {index: count("an update count", n, 0) for index, n in saved.counts.items()}
     states: list[dict[int, Any]] = [{} for _ in parts.contexts]
     for index, shape in saved.shapes.items():
@@ -140,6 +137,8 @@ def prepare(stepper: Stepper, saved: Saved) -> Callable[[], None]:
             total = to_device(total, FLOAT32, parts.contexts[0])
         totals[index] = {"num_cums": count("a count of gradients", n, 0), "cum_grad": total}
 
+    resume = learner.resumption(saved.progress)
+
     def commit() -> None:
         parts.leave_store()
         for index, shape in saved.shapes.items():
@@ -149,19 +148,7 @@ def prepare(stepper: Stepper, saved: Saved) -> Callable[[], None]:
         parts.set_update_counts(counts)
         parts.totals.clear()
         parts.totals.update(totals)
-        scheduler, schedule = parts.optimizer.lr_scheduler, saved.schedule or {}
-        same = schedule.get("class") == type(scheduler).__name__
-        stepper.schedule.resume(scheduler, schedule["progress"] if same else {})
-        if scheduler is None and schedule.get("class", "NoneType") != "NoneType":
-            warn_once(
-                f"the saved run had a {schedule['class']} and this trainer has no lr_scheduler, so "
-                f"the rate stays at {parts.optimizer.lr}. Give it the same scheduler to go on."
-            )
-        if saved.scaler is not None:
-            stepper.skipped_steps = saved.skipped_steps
-            resume_scaler(stepper.scaler, saved.scaler)
-            # For an `amp.init` that is still to come.
-            resume_scaler(stepper.default_scaler("dynamic"), saved.scaler)
+        resume()
 
     return commit
 
@@ -179,67 +166,62 @@ def refusing(path: File) -> Iterator[None]:
         ) from error
 
 
-def save_states(stepper: Stepper, path: File) -> None:
+def save_states(learner: Learner, path: File) -> None:
     tensors: Tensors = {}
-    names = [param.name for param in stepper.parts.params]
-    archive.write(path, "states", capture(stepper, names, "", tensors), tensors)
+    names = [param.name for param in learner.parts.params]
+    archive.write(path, "states", capture(learner, names, "", tensors), tensors)
 
 
-def load_states(stepper: Stepper, path: File) -> None:
+def load_states(learner: Learner, path: File) -> None:
     head = archive.head_of(path)
     with refusing(path):
         if archive.is_pickle(head):
-            saved = _from_stock(stepper, *stock_states.read(path))
+            saved = _from_stock(learner, *stock_pickles.read(path))
         else:
             record, tensors = archive.read(path, "states")
             names = [entry["name"] for entry in record["parameters"]]
-            saved = decode(record, tensors, _pair(names, stepper))
-        commit = prepare(stepper, saved)
+            saved = decode(record, tensors, _pair(names, learner))
+        commit = prepare(learner, saved)
     commit()
 
 
-def _pair(saved: list[str], stepper: Stepper) -> dict[int, int]:
+def _pair(saved: list[str], learner: Learner) -> dict[int, int]:
     """Pairs parameters by name, apart from Gluon's counters, or failing that by their order."""
-    own = [param.name for param in stepper.parts.params]
+    own = [param.name for param in learner.parts.params]
     if len(saved) != len(own):
         raise ValueError(
             f"it holds states for {len(saved)} parameters, and this trainer has {len(own)}; "
             "build the trainer from the same parameters"
         )
     theirs = sorted(range(len(saved)), key=lambda at: _natural(saved[at]))
-    ours = sorted(stepper.order, key=lambda index: _natural(own[index]))
+    ours = sorted(learner.order, key=lambda index: _natural(own[index]))
     pairs = dict(zip(theirs, ours, strict=True))
     if all(_natural(saved[a])[::2] == _natural(own[b])[::2] for a, b in pairs.items()):
         return pairs
-    return dict(enumerate(stepper.order))
+    return dict(enumerate(learner.order))
 
 
 def _from_stock(
-    stepper: Stepper, name: str | None, attributes: dict[str, Any], states: dict[int, Any]
+    learner: Learner, name: str | None, attributes: dict[str, Any], states: dict[int, Any]
 ) -> Saved:
-    params = stepper.parts.params
+    params = learner.parts.params
     saved = Saved(name, {k: v for k, v in attributes.items() if _is_plain(v)}, {})
     for counts in attributes.get("_all_index_update_counts", {}).values():
         saved.counts.update({i: max(n, saved.counts.get(i, 0)) for i, n in counts.items()})
-    if isinstance(scheduler := attributes.get("lr_scheduler"), stock_states.Foreign):
-        saved.schedule = {"class": scheduler.name, "progress": {}}
+    scheduler = attributes.get("lr_scheduler")
+    kind = scheduler.name if isinstance(scheduler, stock_pickles.Foreign) else "NoneType"
+    saved.progress = {"schedule": {"class": kind, "progress": {}}}
     for index, total in attributes.get("cumgrads", {}).items():
         saved.totals[index] = total["num_cums"], to_host(total["cum_grad"])
-    trial = _trial_optimizer(stepper, saved)
+    trial = _trial_optimizer(learner, saved)
     for index, state in states.items():
         if not 0 <= index < len(params):
             raise ValueError(
                 f"it holds a state for parameter number {index}, and this trainer has "
                 f"{len(params)}; build the trainer from the same parameters"
             )
-        if isinstance(state, State):
-            master, inner = state
-        else:
-            master, inner = None, state
-            blank = _blank_state(trial, index, params[index], nd.zeros((1, 1), mx.cpu()))
-            is_pair = isinstance(state, tuple) and len(state) == 2
-            if is_pair and len(leaves_of(state)) == len(leaves_of(blank)) + 1:
-                master, inner = state[::-1] if isinstance(trial, _MASTER_LAST) else state
+        blank = _blank_state(trial, index, params[index], nd.zeros((1, 1), mx.cpu()))
+        master, inner = split(trial, state, blank)
         leaves = [to_host(leaf) for leaf in leaves_of(inner)]
         arrays = [x for x in (to_host(master), *leaves) if isinstance(x, np.ndarray)]
         if arrays:
@@ -255,16 +237,13 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, int | float | str | None)
 
 
-def take_over(stepper: Stepper) -> None:
+def take_over(learner: Learner) -> None:
     """Converts the states that a stock trainer or a local kvstore has built up so far."""
-    parts = stepper.parts
+    parts = learner.parts
     if parts.on_store and parts.is_distributed:
         return
     parts.leave_store()
     if parts.states[0]:
-        optimizer = parts.optimizer
-        saved = _from_stock(stepper, None, vars(optimizer), parts.states[0])
-        scheduler = optimizer.lr_scheduler
-        progress = stepper.schedule.progress(scheduler)
-        saved.schedule = {"class": type(scheduler).__name__, "progress": progress}
-        prepare(stepper, saved)()
+        saved = _from_stock(learner, None, vars(parts.optimizer), parts.states[0])
+        saved.progress = {"schedule": learner.progress()["schedule"]}
+        prepare(learner, saved)()

@@ -1,7 +1,7 @@
 """A whole run in one file: the model, its trainers and the caller's extras."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -11,28 +11,21 @@ from mxnet import gluon
 from .._dtypes import FLOAT16, FLOAT32, HALVES
 from .._mxnet.buffers import parameter_dtype
 from .._mxnet.structure import assign, named_parameters, value_of
-from . import archive, records, states, statistics
+from . import archive, records, states
 from .archive import File, Tensors
-from .step import Stepper
-from .trainer import steppers_of
+from .records import Learner
 
 _MODEL = "model."
 
 
-def save_checkpoint(
-    path: File, model: Any, trainer: Any = None, extras: Mapping[str, Any] | None = None
+def save(
+    path: File, model: Any, learners: Sequence[Learner], extras: Mapping[str, Any] | None
 ) -> None:
-    """Writes a run to one safetensors file, atomically.
-
-    `model` is a Block, or a list or dict of Blocks. `trainer` is a Trainer or a list of them.
-    `extras` is a dict that JSON can hold, such as the epoch. Call it between steps, on one rank.
-    """
-    steppers = _steppers(trainer, "save_checkpoint")
     try:
         extras = json.loads(json.dumps({**(extras or {})}, default=archive.plain))
     except (TypeError, ValueError) as error:
         raise TypeError(f"extras must be a dict that JSON can hold, but {error}") from error
-    names = _names(model, steppers)
+    names = _names(model, learners)
     tensors: Tensors = {}
     uninitialised = []
     for param, name in names.items():
@@ -47,27 +40,21 @@ def save_checkpoint(
             "initialise the model and run one batch through it before saving"
         )
     trainers = [
-        records.capture(stepper, [names[p] for p in stepper.parts.params], f"trainer{at}.", tensors)
-        for at, stepper in enumerate(steppers)
+        records.capture(learner, [names[p] for p in learner.parts.params], f"trainer{at}.", tensors)
+        for at, learner in enumerate(learners)
     ]
     record = {"uninitialised": uninitialised, "trainers": trainers, "extras": extras}
     archive.write(path, "checkpoint", record, tensors)
 
 
-def load_checkpoint(path: File, model: Any, trainer: Any = None) -> dict[str, Any]:
-    """Loads what `save_checkpoint` wrote, and returns its extras. Call it on every rank.
-
-    The model may be freshly built, on any devices and in any precision. Without `trainer` only the
-    weights are loaded. A file that does not fit raises ValueError and changes nothing.
-    """
-    steppers = _steppers(trainer, "load_checkpoint")
-    names = _names(model, steppers)
+def load(path: File, model: Any, learners: Sequence[Learner]) -> dict[str, Any]:
+    names = _names(model, learners)
     archive.head_of(path)
     with states.refusing(path):
         record, tensors = archive.read(path, "checkpoint")
-        if steppers and len(steppers) != len(record["trainers"]):
+        if learners and len(learners) != len(record["trainers"]):
             raise ValueError(
-                f"it holds {len(record['trainers'])} trainers, and {len(steppers)} were given; "
+                f"it holds {len(record['trainers'])} trainers, and {len(learners)} were given; "
                 "give the same trainers in the same order, or none to load the weights alone"
             )
         best = _best_values(record, tensors, names)
@@ -78,18 +65,14 @@ def load_checkpoint(path: File, model: Any, trainer: Any = None) -> dict[str, An
                 _check_range(param, best[name])
                 values[param] = records.to_device(best[name], parameter_dtype(param), mx.cpu())
         commits = [
-            states.prepare(stepper, _saved(stepper, entry, tensors, names, best))
-            for stepper, entry in zip(steppers, record["trainers"], strict=False)
+            states.prepare(learner, _saved(learner, entry, tensors, names, best))
+            for learner, entry in zip(learners, record["trainers"], strict=False)
         ]
         extras = dict(record["extras"])
     for commit in commits:
         commit()
-    for stepper in steppers:
-        stepper.gradients.collect()
-        stepper.gradients.clear()
     for param, value in values.items():
         assign(param, value)
-        statistics.forget(param)
     return extras
 
 
@@ -104,11 +87,7 @@ def _check_range(param: gluon.Parameter, values: np.ndarray) -> None:
             )
 
 
-def _steppers(trainer: Any, caller: str) -> list[Stepper]:
-    return [] if trainer is None else steppers_of(trainer, caller)
-
-
-def _names(model: Any, steppers: list[Stepper]) -> dict[gluon.Parameter, str]:
+def _names(model: Any, learners: Sequence[Learner]) -> dict[gluon.Parameter, str]:
     """A name for each parameter that owes nothing to Gluon's numbered prefixes."""
     if isinstance(model, Mapping):
         blocks = {f"{key}.": model[key] for key in sorted(model)}
@@ -125,8 +104,8 @@ def _names(model: Any, steppers: list[Stepper]) -> dict[gluon.Parameter, str]:
         for name, param in named_parameters(block, _MODEL + path):
             names.setdefault(param, name)
     # A trainer may hold parameters from outside the model, such as a loss's temperature.
-    for at, stepper in enumerate(steppers):
-        params = [stepper.parts.params[index] for index in stepper.order]
+    for at, learner in enumerate(learners):
+        params = [learner.parts.params[index] for index in learner.order]
         loose = [param for param in params if param not in names]
         names.update({param: f"trainer{at}.parameter{n}" for n, param in enumerate(loose)})
     return names
@@ -157,9 +136,9 @@ def _best_values(record: dict[str, Any], tensors: Tensors, names: dict[Any, str]
 
 
 def _saved(
-    stepper: Stepper, record: dict[str, Any], tensors: Tensors, names: dict[Any, str], best: Tensors
+    learner: Learner, record: dict[str, Any], tensors: Tensors, names: dict[Any, str], best: Tensors
 ) -> records.Saved:
-    params = stepper.parts.params
+    params = learner.parts.params
     indices = {names[param]: index for index, param in enumerate(params)}
     places = {}
     for position, entry in enumerate(record["parameters"]):

@@ -1,29 +1,48 @@
 """A trainer's state as a JSON record with arrays in host memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from numbers import Integral
+from typing import Any, Protocol
 
 import mxnet as mx
 import numpy as np
 from mxnet import nd
 
 from .._mxnet.buffers import classic
+from .._mxnet.optimizers import numbers_of
+from .._mxnet.trainers import Parts
 from .._runtime.casts import array, asnumpy
+from ..optimizer._state import leaves_of
 from .archive import Tensors
-from .scalers import LossScaler, count, scaler_from_json, scaler_to_json
-from .step import Stepper
-from .tracking import numbers_of
 
 # These describe the process that runs the optimizer, not the run.
 NOT_SAVED = {
     "rescale_grad",
     "multi_precision",
     "aggregate_num",
+    "_stock_aggregate_num",
     "allow_np_array",
     "lr_scheduler",
     "_gradient_factor",
 }
+
+
+class Learner(Protocol):
+    """What saving and loading need of a trainer."""
+
+    parts: Parts
+    #: Parameter indices in the order in which the user gave them.
+    order: list[int]
+
+    def follow_policy(self) -> None:
+        """Gives the optimizer the masters that the opt level asks for."""
+
+    def progress(self) -> dict[str, Any]:
+        """The schedule, the loss scaler and the counters, as JSON can hold them."""
+
+    def resumption(self, progress: dict[str, Any]) -> Callable[[], None]:
+        """Checks a result of `progress`, and returns the function that goes on from it."""
 
 
 @dataclass
@@ -39,26 +58,14 @@ class Saved:
     #: LBSGD's count and sum of gradients.
     totals: dict[int, tuple[int, Any]] = field(default_factory=dict)
     shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    schedule: dict[str, Any] | None = None
-    scaler: LossScaler | None = None
-    skipped_steps: int = 0
+    #: What `Learner.progress` gave.
+    progress: dict[str, Any] = field(default_factory=dict)
 
 
-def leaves_of(state: Any) -> list[Any]:
-    if isinstance(state, dict):
-        state = list(state.values())
-    if isinstance(state, list | tuple):
-        return [leaf for part in state for leaf in leaves_of(part)]
-    return [state]
-
-
-def rebuilt(template: Any, leaves: Iterator[Any]) -> Any:
-    if isinstance(template, dict):
-        return {key: rebuilt(part, leaves) for key, part in template.items()}
-    if isinstance(template, list | tuple):
-        parts = [rebuilt(part, leaves) for part in template]
-        return getattr(template, "_make", type(template))(parts)
-    return next(leaves)
+def count(name: str, value: Any, low: int) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < low:
+        raise ValueError(f"{name} must be a whole number of at least {low}, not {value!r}")
+    return int(value)
 
 
 def to_host(value: Any) -> Any:
@@ -73,8 +80,8 @@ def to_device(values: np.ndarray, dtype: Any, ctx: mx.Context) -> nd.NDArray:
     return result if values.ndim else result.reshape(())
 
 
-def refuse_servers(stepper: Stepper) -> None:
-    parts = stepper.parts
+def refuse_servers(learner: Learner) -> None:
+    parts = learner.parts
     if parts.on_store and parts.is_distributed:
         raise RuntimeError(
             "the optimizer's states are on the kvstore's servers, which cannot save or load them; "
@@ -82,10 +89,10 @@ def refuse_servers(stepper: Stepper) -> None:
         )
 
 
-def capture(stepper: Stepper, names: list[str], prefix: str, tensors: Tensors) -> dict[str, Any]:
+def capture(learner: Learner, names: list[str], prefix: str, tensors: Tensors) -> dict[str, Any]:
     """The trainer's record. Its arrays are added to `tensors`."""
-    refuse_servers(stepper)
-    parts = stepper.parts
+    refuse_servers(learner)
+    parts = learner.parts
     optimizer, counts = parts.optimizer, parts.update_counts()
 
     def stored(key: str, value: Any) -> Any:
@@ -101,7 +108,7 @@ def capture(stepper: Stepper, names: list[str], prefix: str, tensors: Tensors) -
         return value
 
     entries = []
-    for index in stepper.order:
+    for index in learner.order:
         entry = {"name": names[index], "shape": parts.params[index].shape}
         if index in counts:
             entry["updates"] = counts[index]
@@ -114,14 +121,10 @@ def capture(stepper: Stepper, names: list[str], prefix: str, tensors: Tensors) -
         if total := parts.totals.get(index):
             entry["total"] = total["num_cums"], stored(f"{prefix}{index}.total", total["cum_grad"])
         entries.append(entry)
-    scheduler = optimizer.lr_scheduler
-    schedule = {"class": type(scheduler).__name__, "progress": stepper.schedule.progress(scheduler)}
     return {
         "optimizer": type(optimizer).__name__,
         "numbers": {k: v for k, v in numbers_of(optimizer).items() if k not in NOT_SAVED},
-        "schedule": schedule,
-        "scaler": scaler_to_json(stepper.scaler),
-        "skipped_steps": stepper.skipped_steps,
+        **learner.progress(),
         "parameters": entries,
     }
 
@@ -133,9 +136,7 @@ def decode(record: dict[str, Any], tensors: Tensors, places: dict[int, int]) -> 
         return tensors[value["tensor"]] if isinstance(value, dict) else value
 
     saved = Saved(record["optimizer"], dict(record["numbers"]), {})
-    saved.schedule = {**record["schedule"], "progress": dict(record["schedule"]["progress"])}
-    saved.scaler = scaler_from_json(record["scaler"])
-    saved.skipped_steps = count("skipped_steps", record["skipped_steps"], 0)
+    saved.progress = {key: record[key] for key in ("schedule", "scaler", "skipped_steps")}
     for position, index in places.items():
         entry = record["parameters"][position]
         if "updates" in entry:

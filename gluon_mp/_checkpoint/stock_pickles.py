@@ -1,4 +1,4 @@
-"""Reads the pickles of a stock trainer's `save_states`, without running anything in them."""
+"""Opens the pickles of a stock trainer's `save_states`, without running anything in them."""
 
 import io
 import math

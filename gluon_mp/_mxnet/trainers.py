@@ -1,0 +1,213 @@
+"""`gluon.Trainer`'s private parts, behind names that the rest of the package can rely on."""
+
+from pathlib import Path
+from typing import Any
+
+import mxnet as mx
+from mxnet.gluon import Parameter
+
+# Not `gluon.Trainer`, which a program may have pointed at ours.
+from mxnet.gluon.trainer import Trainer as StockTrainer
+
+from .structure import stored_as, value_of
+
+
+def is_horovod(thing: Any) -> bool:
+    """Whether a trainer or an optimizer is of one of Horovod's classes."""
+    return any(kind.__module__.startswith("horovod.") for kind in type(thing).__mro__)
+
+
+class Parts:
+    """A trainer's parameters, optimizer states and kvstore."""
+
+    def __init__(self, trainer: StockTrainer) -> None:
+        self.trainer = trainer
+        self.params: list[Parameter] = trainer._params
+        self.contexts: list[mx.Context] = trainer._contexts
+        asked = trainer._kvstore_params["kvstore"]
+        name = asked if isinstance(asked, str) else getattr(asked, "type", "")
+        #: The type of the kvstore that was asked for; empty for None.
+        self.kind: str = name.strip().lower()
+        self.is_horovods = is_horovod(trainer)
+        self.is_distributed = self.is_horovods or "dist" in self.kind or self.kind == "horovod"
+
+    @property
+    def optimizer(self) -> Any:
+        return self.trainer._optimizer
+
+    @property
+    def rescale(self) -> float:
+        """The factor for gradients, before the batch size and the loss scale."""
+        return self.trainer._scale
+
+    @property
+    def updaters(self) -> list[mx.optimizer.Updater]:
+        """One for each device."""
+        return self.trainer._updaters
+
+    @property
+    def states(self) -> list[dict[int, Any]]:
+        """For each device, the optimizer's state by parameter index."""
+        return [updater.states for updater in self.updaters]
+
+    def set_states(self, states: list[dict[int, Any]]) -> None:
+        for updater, new in zip(self.updaters, states, strict=True):
+            updater.states = new
+            updater.states_synced = dict.fromkeys(new, True)
+
+    def update_counts(self) -> dict[int, int]:
+        """Updates so far by parameter index. MXNet keeps them by device number."""
+        counts: dict[int, int] = {}
+        for device in self.optimizer._all_index_update_counts.values():
+            counts.update({index: max(n, counts.get(index, 0)) for index, n in device.items()})
+        return counts
+
+    def set_update_counts(self, counts: dict[int, int]) -> None:
+        numbers = {0, *(ctx.device_id for ctx in self.contexts)}
+        self.optimizer._all_index_update_counts = {number: dict(counts) for number in numbers}
+        self.optimizer._set_current_context(0)
+
+    @property
+    def totals(self) -> dict[int, dict[str, Any]]:
+        """LBSGD's sums of gradients by parameter index, which it keeps outside its states."""
+        return getattr(self.optimizer, "cumgrads", {})
+
+    def update(self, device: int, indices: list[int], weights: list[Any], grads: list[Any]) -> None:
+        """What the device's Updater does, in one call of the optimizer."""
+        optimizer, updater = self.optimizer, self.updaters[device]
+        optimizer._set_current_context(self.contexts[device].device_id)
+        states = updater.states
+        for index, weight in zip(indices, weights, strict=True):
+            if index not in states:
+                states[index] = optimizer.create_state_multi_precision(index, weight)
+                updater.states_synced[index] = True
+        optimizer.update_multi_precision(indices, weights, grads, [states[i] for i in indices])
+
+    def load_pickle(self, path: Any) -> None:
+        """What the stock `load_states` does, but that it opens no kvstore."""
+        content = Path(path).read_bytes()
+        for updater in self.updaters:
+            updater.set_states(content)
+            updater.optimizer = self.updaters[0].optimizer
+        self.trainer._optimizer = self.updaters[0].optimizer
+        self.optimizer.param_dict = dict(enumerate(self.params))
+
+    def has_own(self, method: str, base: type) -> bool:
+        """Whether a subclass has replaced `base`'s `_allreduce_grads` or `_update`."""
+        return getattr(type(self.trainer), method) is not getattr(base, method)
+
+    def run_update(self) -> None:
+        """Calls the method with which the stock step applies the new gradients."""
+        self.trainer._update(True)
+
+    def run_reduction(self, extra: Parameter | None) -> None:
+        """Calls the method with which the stock step sums gradients, and `extra`'s with them."""
+        trainer = self.trainer
+        trainer._params = self.params if extra is None else [*self.params, extra]
+        try:
+            trainer._allreduce_grads()
+        finally:
+            trainer._params = self.params
+
+    @property
+    def reduced_params(self) -> list[Parameter]:
+        """The parameters of the `run_reduction` under way."""
+        return self.trainer._params
+
+    @property
+    def stock_scaler(self) -> Any:
+        """The scaler that `mxnet.contrib.amp.init_trainer` has given the trainer, or None."""
+        return vars(self.trainer).get("_amp_loss_scaler")
+
+    @property
+    def store(self) -> Any:
+        return self.trainer._kvstore
+
+    @property
+    def has_store(self) -> bool:
+        """Whether it is settled which kvstore, if any, the trainer uses."""
+        return self.trainer._kv_initialized
+
+    @property
+    def on_store(self) -> bool:
+        """Whether the kvstore runs the optimizer."""
+        return bool(self.trainer._update_on_kvstore)
+
+    @property
+    def compression(self) -> dict[str, Any] | None:
+        return self.trainer._compression_params
+
+    @property
+    def process_set(self) -> Any:
+        """The ranks of a trainer of Horovod's."""
+        return self.trainer._process_set
+
+    def why_on_store(self) -> str | None:
+        """What leaves the kvstore no choice but to run the optimizer, if anything does."""
+        trainer = self.trainer
+        config = trainer._kvstore_params
+        if config["update_on_kvstore"]:
+            return "update_on_kvstore=True"
+        if "async" in self.kind:
+            return f"kvstore={self.kind!r}"
+        if trainer._contains_sparse_weight:
+            return "a parameter with stype='row_sparse'"
+        if trainer._contains_sparse_grad and self.is_distributed:
+            return "a sparse gradient on several machines"
+        if self.on_store and self.is_distributed:
+            return "a trainer that has sent its optimizer to the servers"
+        if not self.on_store and getattr(config["kvstore"], "_updater", None) is not None:
+            return "a kvstore that has been given an optimizer"
+        return None
+
+    def open_store(self, optimizer: Any, **changes: Any) -> None:
+        """Makes the kvstore as stock does, for `optimizer` and with other arguments."""
+        trainer = self.trainer
+        asked, own = trainer._kvstore_params, trainer._optimizer
+        trainer._kvstore_params, trainer._optimizer = asked | changes, optimizer
+        try:
+            StockTrainer._init_kvstore(trainer)
+        finally:
+            trainer._kvstore_params, trainer._optimizer = asked, own
+        if self.on_store and not self.is_distributed:
+            updater = self.store._updater
+            updater.states = self.updaters[0].states
+            updater.states_synced = self.updaters[0].states_synced
+
+    def open_keys(self) -> None:
+        """Gives the kvstore the parameters that it does not have yet."""
+        if self.trainer._params_to_init:
+            self.trainer._init_params()
+
+    def set_keys_open(self, are_open: bool) -> None:
+        self.trainer._params_to_init = [] if are_open else list(self.params)
+
+    def leave_store(self) -> None:
+        """Takes back the weights and the optimizer's states from a local store that has them."""
+        trainer = self.trainer
+        if not self.on_store:
+            return
+        for param in self.params:
+            # Only the store has all the rows of a sparse weight.
+            if param._stype != "default" and param._data is not None:
+                value = stored_as(value_of(param), param._stype)
+                for array in param._data:
+                    value.copyto(array)
+        updater = self.store._updater
+        self.updaters[0].states = updater.states
+        self.updaters[0].states_synced = updater.states_synced
+        trainer._reset_kvstore()
+        # A store's keys cannot be opened twice, nor its optimizer taken away.
+        if not isinstance(trainer._kvstore_params["kvstore"], str):
+            trainer._kvstore_params["kvstore"] = mx.kv.create(self.kind)
+
+
+def state_of(param: Parameter) -> Any:
+    """The first device's optimizer state for `param`, in the trainer last built with it."""
+    trainer = param._trainer
+    if trainer is None:
+        return None
+    index = trainer._param2idx.get(param.name)
+    if index is None or trainer._params[index] is not param:
+        index = trainer._params.index(param)
+    return trainer._updaters[0].states.get(index)

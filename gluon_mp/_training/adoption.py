@@ -1,0 +1,169 @@
+"""Turns trainers that other code has built into Trainers, in place."""
+
+import functools
+import os
+import pickle
+from typing import Any, NamedTuple
+
+import mxnet as mx
+from mxnet import nd
+
+from .._checkpoint import archive, states
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
+from .._files import replacing
+from .._mxnet.buffers import parameter_dtype
+from .._mxnet.trainers import Parts, StockTrainer, is_horovod
+from .._policy.levels import active_policy
+from .._warnings import warn_once
+from ..optimizer._mixin import with_masters
+from ..optimizer._state import State, leaves_of, rebuilt
+from ..optimizer._stock_states import as_stock, without_mixin
+from .peers import PEERS
+from .trainer import Trainer, attach, make_stepper
+
+
+class StepCount(NamedTuple):
+    steps: int
+    skipped: int
+
+
+def step_count() -> StepCount:
+    """The checked steps of all trainers in this process, and how many of them were skipped."""
+    return StepCount(PEERS.steps, PEERS.skipped_steps)
+
+
+def equip_in_place(trainer: Any, loss_scaler: Any, max_grad_norm: float | None) -> None:
+    """What `amp.init_trainer` does."""
+    if isinstance(trainer, Trainer):
+        trainer._stepper.configure(loss_scaler, max_grad_norm)
+    elif isinstance(trainer, StockTrainer):
+        _become(Trainer, trainer, loss_scaler, max_grad_norm)
+    else:
+        raise TypeError(f"amp.init_trainer takes a gluon.Trainer, not {type(trainer).__name__}")
+
+
+def adopt_trainer(trainer: StockTrainer) -> None:
+    """Gives our step to the trainer of a program that does not know of us.
+
+    Call it when `gluon.Trainer.__init__` has returned. A subclass's own may still be running.
+    """
+    if isinstance(trainer, Trainer):
+        return
+    parts = Parts(trainer)
+    if obstacle := _obstacle(parts):
+        _leave_to_stock(parts, obstacle)
+        return
+    asked_for_masters = bool(parts.optimizer.multi_precision)
+    parts.updaters[:] = [_StockFiles(parts, asked_for_masters) for _ in parts.updaters]
+    _become(_Adopted, trainer, None, None)
+    trainer._stepper.needs_scaled_loss = True
+    _keep_masters(parts.optimizer)
+
+
+def _keep_masters(optimizer: Any) -> None:
+    policy = active_policy()
+    if policy is None or policy.parameter_dtype == FLOAT32 or policy.master_weights:
+        optimizer.multi_precision = True
+
+
+def _obstacle(parts: Parts) -> str | None:
+    if parts.compression:
+        return "compression_params"
+    if is_horovod(parts.optimizer):
+        return "Horovod's DistributedOptimizer"
+    return parts.why_on_store()
+
+
+def _leave_to_stock(parts: Parts, obstacle: str) -> None:
+    policy = active_policy()
+    if policy is not None and policy.loss_scale not in (None, 1):
+        raise ValueError(
+            f"{obstacle} needs stock's step, which cannot scale the loss as {policy.dtype} needs. "
+            "On a CPU use bfloat16 (`--target-dtype bfloat16`)."
+        )
+    warn_once(
+        f"{obstacle} needs stock's step, so this trainer keeps it, with float32 weights. Its "
+        "gradients are not checked for overflow."
+    )
+    ours = {BFLOAT16, policy.parameter_dtype if policy else FLOAT32} - {FLOAT32}
+    for param in parts.params:
+        if parameter_dtype(param) in ours:
+            param.cast(FLOAT32)
+
+
+def _become(kind: type, trainer: Any, loss_scaler: Any, max_grad_norm: float | None) -> None:
+    stepper = make_stepper(trainer, None, loss_scaler, max_grad_norm)
+    trainer.__class__ = _class_for(trainer.__class__, kind)
+    attach(trainer, stepper)
+    states.take_over(stepper)
+    stepper.reducer.reopen_keys()
+
+
+@functools.cache
+def _class_for(stock: Any, kind: type) -> type:
+    if stock is StockTrainer and kind is Trainer:
+        return Trainer
+
+    def reduce(self: Any, protocol: int) -> Any:
+        # A class that is made here has no importable name, so a pickle names its bases.
+        return _unpickle, (stock, kind), *stock.__reduce_ex__(self, max(protocol, 2))[2:]
+
+    # The subclass comes first, so that its `super().step` reaches the checked step.
+    bases = (kind,) if stock is StockTrainer else (stock, kind)
+    return type(stock.__name__, bases, {"__reduce_ex__": reduce, "__doc__": stock.__doc__})
+
+
+def _unpickle(stock: type, kind: type) -> Any:
+    return object.__new__(_class_for(stock, kind))
+
+
+class _Adopted(Trainer):
+    """Its files of states are stock's, so that its program can read them without us."""
+
+    def save_states(self, fname: str | os.PathLike[str]) -> None:
+        content = self._stepper.parts.updaters[0].get_states(dump_optimizer=True)
+        with replacing(fname) as scratch:
+            scratch.write_bytes(content)
+
+    def load_states(self, fname: str | os.PathLike[str]) -> None:
+        if not archive.is_pickle(archive.head_of(fname)):
+            super().load_states(fname)
+            return
+        # The program expects what stock does: the file's optimizer and scheduler replace its own.
+        self._stepper.parts.load_pickle(fname)
+        states.take_over(self._stepper)
+
+
+class _StockFiles(mx.optimizer.Updater):
+    """Programs also save through a trainer's Updater, so it is that which writes stock's format."""
+
+    def __init__(self, parts: Parts, asked_for_masters: bool) -> None:
+        super().__init__(parts.optimizer)
+        self._params, self._asked_for_masters = parts.params, asked_for_masters
+
+    def get_states(self, dump_optimizer: bool = False) -> bytes:
+        plain = {index: self._plain(index, state) for index, state in self.states.items()}
+        optimizer = without_mixin(self.optimizer)
+        optimizer.multi_precision = self._asked_for_masters
+        return pickle.dumps((plain, optimizer) if dump_optimizer else plain)
+
+    def set_states(self, states: bytes) -> None:
+        before = self.optimizer
+        super().set_states(states)
+        if self.optimizer is not before:
+            self._asked_for_masters = bool(self.optimizer.multi_precision)
+            _keep_masters(with_masters(self.optimizer))
+
+    def _plain(self, index: int, state: Any) -> Any:
+        """The state that stock would have, for the weight that the program has without us."""
+        if not isinstance(state, State):
+            return state
+        policy = active_policy()
+        was_cast_by_us = policy is not None and policy.parameter_dtype == FLOAT16
+        if parameter_dtype(self._params[index]) != FLOAT16 or was_cast_by_us:
+            return state.inner
+        if self._asked_for_masters:
+            return as_stock(self.optimizer, state)
+        leaves = leaves_of(state.inner)
+        halves = (x.astype(FLOAT16) if isinstance(x, nd.NDArray) else x for x in leaves)
+        return rebuilt(state.inner, halves)

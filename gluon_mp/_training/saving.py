@@ -1,0 +1,47 @@
+"""The public verbs for checkpoints."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._checkpoint import checkpoints
+from .._checkpoint.archive import File
+from .trainer import steppers_of
+
+
+def save_checkpoint(
+    path: File, model: Any, trainer: Any = None, extras: Mapping[str, Any] | None = None
+) -> None:
+    """Writes a run to one safetensors file, atomically. Call it between steps, on one rank.
+
+    Args:
+        path: The file. Its folder is made if need be.
+        model: A Block, or a list or dict of Blocks.
+        trainer: A Trainer or a list of them. Without it only the weights are saved.
+        extras: A dict that JSON can hold, such as the epoch.
+
+    Example:
+        gluon_mp.save_checkpoint("run.safetensors", net, trainer, {"epoch": 3})
+    """
+    steppers = [] if trainer is None else steppers_of(trainer, "save_checkpoint")
+    checkpoints.save(path, model, steppers, extras)
+
+
+def load_checkpoint(path: File, model: Any, trainer: Any = None) -> dict[str, Any]:
+    """Loads what `save_checkpoint` wrote, and returns its extras. Call it on every rank.
+
+    A file that does not fit raises ValueError and changes nothing.
+
+    Args:
+        path: The file.
+        model: As it was saved. It may be freshly built, on any devices and in any precision.
+        trainer: The same trainers in the same order. Without it only the weights are loaded.
+
+    Example:
+        epoch = gluon_mp.load_checkpoint("run.safetensors", net, trainer)["epoch"]
+    """
+    steppers = [] if trainer is None else steppers_of(trainer, "load_checkpoint")
+    extras = checkpoints.load(path, model, steppers)
+    for stepper in steppers:
+        stepper.gradients.collect()
+        stepper.gradients.clear()
+    return extras

@@ -1,0 +1,206 @@
+"""Trainers that a program builds for itself, knowing nothing of us."""
+
+import copy
+import pickle
+import subprocess
+import sys
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import autograd, gluon, nd
+from pytest import approx
+
+import gluon_mp
+from gluon_mp import amp
+from gluon_mp._training.adoption import adopt_trainer, step_count
+from tests.training.helpers import DETERMINISTIC, INF, TWO, Weight, rounded, step
+
+RATE = {"learning_rate": 0.1}
+
+
+class Counting(gluon.Trainer):
+    """It is adopted in the middle of its constructor, and uses names that ours has too."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        adopt_trainer(self)
+        self.loss_scale, self._step = 7, 0
+
+    def step(self, batch_size):
+        self._step += 1
+        super().step(batch_size)
+
+
+@pytest.fixture(autouse=True)
+def bfloat16(stock_mxnet):
+    amp.init("bfloat16")
+
+
+def adopted(net, name="sgd", options=RATE, kind=gluon.Trainer, **kwargs):
+    trainer = kind([net.w], name, options, **kwargs)
+    adopt_trainer(trainer)
+    return trainer
+
+
+def advance(net, trainer, *gradients):
+    for gradient in gradients:
+        with autograd.record():
+            autograd.backward(net.loss(*[gradient] * len(net.w.list_ctx())))
+        trainer.step(len(net.w.list_ctx()))
+
+
+@pytest.mark.parametrize("kind", [gluon.Trainer, Counting])
+@pytest.mark.parametrize("contexts", [TWO[:1], TWO])
+def test_it_gets_masters_and_the_check_and_is_counted(kind, contexts, stored):
+    net, before = Weight(stored, contexts), step_count()
+    trainer = adopted(net, options={"learning_rate": 2**-13}, kind=kind)
+    advance(net, trainer, *[1] * 16, INF, *[1] * 16)
+    assert net.values == [1 - 2**-8] * len(contexts)
+    assert np.subtract(step_count(), before).tolist() == [33, 1]
+    assert isinstance(trainer, kind) and type(trainer).__name__ == kind.__name__
+    assert isinstance(trainer.optimizer, mx.optimizer.SGD)
+    if kind is Counting:
+        assert (trainer.loss_scale, trainer._step) == (7, 33)
+
+
+def test_a_subclass_that_replaces_the_update_gets_checked_and_unscaled_gradients(stored):
+    class Halving(gluon.Trainer):
+        def _update(self, ignore_stale_grad=False):
+            self._params[0].grad()[:] = self._params[0].grad().clip(-0.5, 0.5)
+            super()._update(ignore_stale_grad)
+
+    net = Weight(stored)
+    trainer = amp.init_trainer(Halving([net.w], "sgd", {"learning_rate": 0.25}), loss_scaler=8)
+    assert [step(net, trainer, gradient) for gradient in (INF, 0.25, 3)] == [False, True, True]
+    assert net.values == [0.8125]
+
+
+def test_an_optimizer_that_the_program_registers(monkeypatch):
+    class Creeping(mx.optimizer.Optimizer):
+        def update(self, index, weight, grad, state):
+            weight -= 2**-10
+
+    monkeypatch.setitem(mx.optimizer.Optimizer.opt_registry, "creeping", Creeping)
+    net = Weight("bfloat16")
+    advance(net, adopted(net, "creeping"), 1, 1, INF, 1, 1)
+    assert net.values == [1 - 2**-8]
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"update_on_kvstore": True}, {"compression_params": {"type": "2bit", "threshold": 1}}],
+)
+def test_what_our_step_refuses_keeps_stocks_on_float32_weights(arguments):
+    net = Weight("bfloat16", TWO)
+    with pytest.warns(UserWarning, match=f"{next(iter(arguments))}.* stock's step"):
+        trainer = adopted(net, **arguments)
+    advance(net, trainer, 1)
+    assert (net.w.data().dtype, net.values) == (np.float32, approx([0.9, 0.9]))
+    amp.reset()
+    amp.init("float16")
+    with pytest.raises(ValueError, match="cannot scale the loss"):
+        adopted(Weight(), **arguments)
+
+
+def test_float16_without_a_scaled_loss_is_refused_before_any_write():
+    amp.reset()
+    amp.init("float16")
+    net = Weight()
+    trainer = adopted(net)
+    with pytest.raises(RuntimeError, match=r"not scaled.*bfloat16"):
+        advance(net, trainer, 1)
+    assert net.values == [1]
+    assert step(net, trainer, 1)
+    assert net.values == approx([0.9])
+
+
+def test_programs_reach_the_scaler_by_stocks_private_names():
+    amp.reset()
+    amp.init("float16")
+    net = Weight()
+    trainer = adopted(net)
+    trainer._amp_loss_scaler._scale_seq_len = 2
+    trainer._amp_loss_scaler._loss_scale = 8
+    for _ in range(3):
+        step(net, trainer, 1)
+    assert (trainer._amp_loss_scaler._loss_scale, trainer._amp_loss_scaler._unskipped) == (16, 1)
+
+
+@pytest.mark.parametrize("name", sorted(DETERMINISTIC.keys() - {"adamw", "dcasgd"}))
+@pytest.mark.parametrize(
+    ("stored", "masters"), [("float32", False), ("float16", True), ("bfloat16", False)]
+)
+def test_its_states_go_to_a_stock_trainer_and_back(tmp_path, name, stored, masters):
+    path = str(tmp_path / "states")
+    options = {**DETERMINISTIC[name], "learning_rate": 2**-4, "multi_precision": masters}
+    nets = [
+        Weight(dtype, shape=(2, 1)) for dtype in (stored, stored.replace("bfloat16", "float32"))
+    ]
+    ours, stock = adopted(nets[0], name, options), gluon.Trainer([nets[1].w], name)
+    for (net, twin), (saver, loader) in ((nets, (ours, stock)), (nets[::-1], (stock, ours))):
+        advance(net, saver, 1, 3)
+        net.w.set_data(nd.full((2, 1), 0.5))
+        twin.w.set_data(nd.full((2, 1), 0.5))
+        saver.save_states(path)
+        assert b"gluon_mp" not in (tmp_path / "states").read_bytes()
+        loader.load_states(path)
+        if masters:
+            # Stock's master overwrites a weight that was set, so the weights must match it.
+            twin.w.set_data(stock._updaters[0].states[0][name in ("sgd", "ccsgd", "lars", "nag")])
+            net.w.set_data(twin.w.data())
+        advance(net, saver, -2, 1)
+        advance(twin, loader, -2, 1)
+        assert rounded(nets[1].values[0], stored) == approx(nets[0].values[0], rel=1e-5)
+
+
+def test_states_saved_through_its_updater_load_without_us(tmp_path):
+    net = Weight("bfloat16")
+    trainer = adopted(net, options={**RATE, "momentum": 0.5})
+    advance(net, trainer, 1)
+    (tmp_path / "states").write_bytes(trainer._updaters[0].get_states(dump_optimizer=False))
+    program = f"""
+import numpy, pickle, sys
+numpy.bool = bool
+sys.modules["gluon_mp"] = None
+print(pickle.load(open({str(tmp_path / "states")!r}, "rb"))[0].asscalar())
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", program])) == approx(-0.1)
+    trainer = adopted(net, options={**RATE, "momentum": 0.5})
+    trainer.load_states(tmp_path / "states")
+    advance(net, trainer, 8)
+    assert net.values == [rounded(rounded(0.9, "bfloat16") - 0.85, "bfloat16")]
+
+
+def test_loading_brings_the_files_schedule_as_in_stock_and_reads_our_format_too(tmp_path):
+    net = Weight()
+    schedule = mx.lr_scheduler.FactorScheduler(1, 0.5, base_lr=0.1)
+    trainer = adopted(net, options={**RATE, "lr_scheduler": schedule})
+    advance(net, trainer, 1, 1)
+    trainer.save_states(tmp_path / "states")
+    trainer = adopted(net)
+    trainer.load_states(tmp_path / "states")
+    advance(net, trainer, INF, 1)
+    assert net.values == approx([1 - 0.1 - 0.05 - 0.025])
+    gluon_mp.Trainer([net.w], "sgd", {"learning_rate": 3}).save_states(tmp_path / "states")
+    trainer = adopted(net)
+    trainer.load_states(tmp_path / "states")
+    assert trainer.learning_rate == 3
+
+
+@pytest.mark.parametrize("kind", [gluon.Trainer, Counting])
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_goes_on_by_itself(kind, duplicate):
+    net = Weight()
+    trainer = adopted(net, options={**RATE, "momentum": 0.5}, kind=kind)
+    advance(net, trainer, 1)
+    other = duplicate(trainer)
+    assert type(other) is type(trainer)
+    twin = Weight()
+    (twin._reg_params["w"],) = other._params
+    vars(twin)["w"] = other._params[0]
+    # A copied array has no place in autograd, with or without us.
+    twin.w.grad_req = "null"
+    twin.w.grad_req = "write"
+    advance(twin, other, INF, 1)
+    assert twin.values + net.values == approx([0.75, 0.9])
