@@ -2,15 +2,17 @@
 BASE_PYTHON ?= python3
 VENV ?= .venv
 PYTHON = $(VENV)/bin/python
-NATIVE = $(shell find gluon_mp/_native/src -name '*.cc' -o -name '*.h')
+NATIVE = $(shell find gluon_mp/_native/src tests/native -name '*.cc' -o -name '*.h')
+JOBS ?= -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint test-sanitizers test-onednn-bf16 test-horovod sweep benchmark clean
+.PHONY: demo test lint test-builds test-emulated test-sanitizers test-onednn-bf16 test-horovod
+.PHONY: sweep benchmark clean
 
-demo: $(VENV)/installed
+demo: $(VENV)/core
 	$(PYTHON) examples/imagenet/train_imagenet.py --amp --auto-layout --save-dir runs/demo
 
-test: $(VENV)/installed
-	$(PYTHON) -m pytest -q
+test: $(VENV)/cores
+	$(PYTHON) -m pytest -q $(JOBS)
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .
@@ -18,25 +20,43 @@ lint: $(VENV)/installed
 	$(VENV)/bin/mypy
 	$(VENV)/bin/clang-format --dry-run -Werror $(NATIVE)
 
-test-sanitizers: $(VENV)/installed
+test-builds: $(VENV)/cores
+	tools/test_builds.sh $(PYTHON) $(JOBS)
+
+test-emulated: $(VENV)/installed
+	tools/test_emulated.sh $(PYTHON) avx512_core
+	tools/test_emulated.sh $(PYTHON) avx512_bf16
+
+test-sanitizers: $(VENV)/core
 	tools/test_sanitizers.sh $(PYTHON)
 
-test-onednn-bf16: $(VENV)/installed
+test-onednn-bf16: $(VENV)/core
 	tools/test_onednn_bf16.sh $(PYTHON)
 
-test-horovod: $(VENV)/installed
+test-horovod: $(VENV)/core
 	tools/test_horovod.sh $(PYTHON)
 
-sweep: $(VENV)/installed
+sweep: $(VENV)/core
 	$(PYTHON) -m tests.families
 
-benchmark: $(VENV)/installed
+benchmark: $(VENV)/core
 	$(PYTHON) benchmarks/steps.py --rounds 7 --patience 120 --chart docs/speed.png $(if $(TORCH_PYTHON),--torch-python $(TORCH_PYTHON))
 
-$(VENV)/installed: pyproject.toml setup.py $(NATIVE)
-	test -x $(PYTHON) || $(BASE_PYTHON) -m venv $(VENV)
-	$(PYTHON) -m pip install --quiet --editable ".[cpu,examples,dev]"
-	touch $@
+$(VENV)/installed: pyproject.toml
+	@echo "Installing MXNet, GluonCV and the tools into $(VENV)"
+	@test -x $(PYTHON) || $(BASE_PYTHON) -m venv $(VENV)
+	@GLUON_MP_ISA=none $(PYTHON) -m pip install --quiet --editable ".[cpu,examples,dev]"
+	@touch $@
+
+$(VENV)/core: $(VENV)/installed setup.py $(NATIVE)
+	@echo "Compiling the native core for this CPU, which takes about a minute on two cores"
+	@GLUON_MP_ISA=native $(PYTHON) setup.py --quiet build_ext --inplace
+	@touch $@
+
+$(VENV)/cores: $(VENV)/installed setup.py $(NATIVE)
+	@echo "Compiling the native core for every kind of CPU"
+	@$(PYTHON) setup.py --quiet build_ext --inplace
+	@touch $@ $(VENV)/core
 
 clean:
-	rm -rf $(VENV) .venv-horovod build gluon_mp/_native/*.so
+	rm -rf $(VENV) .venv-* build gluon_mp/_native/*.so

@@ -1,6 +1,7 @@
 """Builds the native core, once for each instruction set. All metadata is in pyproject.toml."""
 
 import os
+import runpy
 import shlex
 import subprocess
 import sys
@@ -12,13 +13,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCE = Path("gluon_mp/_native/src")
-# The loader picks one of these libraries when it runs, by what the CPU has.
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-INSTRUCTION_SETS = {
-    "avx512": [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512bf16"],
-    "avx2": AVX2,
-    "sse2": ["-Wno-psabi"],
-}
+BUILDS = runpy.run_path("gluon_mp/_native/builds.py")
 FLAGS = [
     "-std=c++17",
     "-O2",
@@ -27,6 +22,7 @@ FLAGS = [
     "-fvisibility=hidden",
     "-fno-math-errno",
     "-Wall",
+    "-Wno-psabi",
 ]
 
 
@@ -56,35 +52,51 @@ class BuildNative(build_ext):
         onednn = installed_file("onednn-cpu-gomp", "libdnnl.so.3")
         compiler = shlex.split(os.environ.get("CXX", "g++"))
         compiler += FLAGS + ext.extra_compile_args + shlex.split(os.environ.get("CXXFLAGS", ""))
+        headers = max(map(os.path.getmtime, ext.depends))
+        objects = {
+            source: Path(self.build_temp, ext.name, Path(source).relative_to(SOURCE)).with_suffix(
+                ".o"
+            )
+            for source in ext.sources
+        }
 
-        def compile_file(source: str) -> str:
-            target = Path(self.build_temp, ext.name, Path(source).relative_to(SOURCE))
-            target = target.with_suffix(".o")
-            changed = max(os.path.getmtime(path) for path in [source, *ext.depends])
-            if self.force or not target.exists() or target.stat().st_mtime < changed:
-                target.parent.mkdir(parents=True, exist_ok=True)
-                paths = [f"-I{SOURCE}", "-isystem", str(include)]
-                subprocess.run([*compiler, *paths, "-c", source, "-o", str(target)], check=True)
-            return str(target)
+        def is_stale(source: str) -> bool:
+            target, changed = objects[source], max(headers, os.path.getmtime(source))
+            return self.force or not target.exists() or target.stat().st_mtime < changed
 
+        def compile_file(source: str) -> None:
+            objects[source].parent.mkdir(parents=True, exist_ok=True)
+            paths = [f"-I{SOURCE}", "-isystem", str(include)]
+            subprocess.run([*compiler, *paths, "-c", source, "-o", objects[source]], check=True)
+
+        stale = sorted(filter(is_stale, ext.sources), key=os.path.getsize, reverse=True)
+        build = ext.name.partition("libgluon_mp_")[2]
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
-            objects = list(pool.map(compile_file, ext.sources))
+            for done, _ in enumerate(pool.map(compile_file, stale), 1):
+                if done % 10 == 1 or done == len(stale):
+                    print(f"gluon_mp: compiling for {build}, {done} of {len(stale)}", flush=True)
         library = Path(self.get_ext_fullpath(ext.name))
         library.parent.mkdir(parents=True, exist_ok=True)
-        subprocess.run([*compiler, "-shared", *objects, str(onednn), "-o", library], check=True)
+        subprocess.run([*compiler, "-shared", *objects.values(), onednn, "-o", library], check=True)
 
 
-setup(
-    cmdclass={"build_ext": BuildNative},
-    ext_modules=[
-        Extension(
-            f"gluon_mp._native.libgluon_mp_{name}",
-            sources=sorted(map(str, SOURCE.rglob("*.cc"))),
-            depends=sorted(map(str, SOURCE.rglob("*.h"))),
-            extra_compile_args=flags,
-            optional=True,
-        )
-        for name, flags in INSTRUCTION_SETS.items()
-        if name == os.environ.get("GLUON_MP_ISA", name)
-    ],
-)
+def extension(name: str) -> Extension:
+    sources = [p for p in SOURCE.rglob("*.cc") if p.parent.name != "isa" or p.stem == name]
+    flags = [*BUILDS["BUILDS"][name].compiler_flags, f'-DGMP_ISA_HEADER="isa/{name}.h"']
+    return Extension(
+        f"gluon_mp._native.libgluon_mp_{name}",
+        sources=sorted(map(str, sources)),
+        depends=sorted(map(str, SOURCE.rglob("*.h"))),
+        extra_compile_args=flags,
+        optional=True,
+    )
+
+
+def wanted() -> list[str]:
+    """Every build; or by `GLUON_MP_ISA` one, this CPU's ("native"), or "none"."""
+    special = {"native": BUILDS["runnable"]()[:1], "none": [], "": list(BUILDS["BUILDS"])}
+    choice = os.environ.get("GLUON_MP_ISA", "")
+    return special[choice] if choice in special else [BUILDS["chosen"]()]
+
+
+setup(cmdclass={"build_ext": BuildNative}, ext_modules=[extension(name) for name in wanted()])

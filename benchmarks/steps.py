@@ -30,15 +30,25 @@ RIVALS = {
     "stock bf16 AMP": ("stock AMP",),
     "PyTorch bf16": TORCH_SIDES[:2],
     "PyTorch fp32": TORCH_SIDES[2:],
+    "the baseline": ("baseline",),
 }
 
 
 class Side:
     """A process that times steps on request."""
 
-    def __init__(self, stack: ExitStack, command: list[str], threads: int, patience: float) -> None:
+    def __init__(
+        self,
+        stack: ExitStack,
+        command: list[str],
+        threads: int,
+        patience: float,
+        package: str | None,
+    ) -> None:
         self.log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         env = {**os.environ, "OMP_NUM_THREADS": str(threads)}
+        if package:
+            env["PYTHONPATH"] = package
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=self.log, env=env, bufsize=0
@@ -74,6 +84,10 @@ class Side:
 
 def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
     commands = dict.fromkeys(("fp32", "ours", "stock AMP"), (sys.executable, "mxnet_side.py"))
+    if options.baseline:
+        commands = {**commands, "baseline": commands["ours"]}
+    if options.quick:
+        del commands["stock AMP"]
     if options.torch_python:
         wanted = [side for side in TORCH_SIDES if not options.no_compile or "compiled" not in side]
         commands |= dict.fromkeys(wanted, (options.torch_python, "torch_side.py"))
@@ -84,9 +98,10 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
             # Compiling cannot rescue kernels so slow that the eager side has timed out.
             eager = sides.get(side.removesuffix(" compiled"))
             if not (eager and eager.failure):
-                command = [python, str(HERE / script), name, side, folder]
+                package, role = (options.baseline, "ours") if side == "baseline" else (None, side)
+                command = [python, str(HERE / script), name, role, folder]
                 patience = options.patience * (10 if eager else 1)
-                sides[side] = Side(stack, command, options.threads, patience)
+                sides[side] = Side(stack, command, options.threads, patience, package)
         for _ in range(options.rounds):
             for turn in sides.values():
                 turn.take_turn()
@@ -153,13 +168,17 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=60, help="seconds for a side to warm up")
     parser.add_argument("--torch-python", help="the Python of an environment that has PyTorch")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    parser.add_argument("--quick", action="store_true", help="leave stock's AMP out")
+    parser.add_argument("--baseline", help="a built checkout of another commit, to run in turn")
     parser.add_argument("--chart", type=Path, help="where to draw the result")
     options = parser.parse_args()
     names = options.workloads or list(WORKLOADS)
     for name in names:
         parse(name)
     against = " | ".join(f"against {column}" for column in RIVALS)
-    print(f"| work | ms a step | {against} | memory against fp32 | GFLOP/s |\n{'|---' * 8}|")
+    print(
+        f"| work | ms a step | {against} | memory against fp32 | GFLOP/s |\n{'|---' * (len(RIVALS) + 4)}|"
+    )
     rows = []
     for name in names:
         rows.append(measure(name, options))

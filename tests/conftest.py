@@ -24,6 +24,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+#: The tests whose results depend on the build of the native core.
+NATIVE = ("tests/native/", "tests/test_arrays.py", "tests/optimizer/test_fused_step_on_the_engine")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(NATIVE) and "portable" not in item.nodeid:
+            item.add_marker(pytest.mark.native)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def quick_collections():
     """`amp.reset` collects garbage, which is slow while it has every imported module to search."""

@@ -6,7 +6,6 @@ set -eu
 python=$1
 build=build/sanitized
 
-"$python" -m pip install --quiet "setuptools>=77" onednn-devel-cpu-gomp==2023.2.0
 export GLUON_MP_ISA=$("$python" -c 'from gluon_mp._native.loader import instruction_set as f; print(f())')
 CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" GLUON_MP_REQUIRE_NATIVE=1 \
     "$python" setup.py --quiet build_ext --build-temp $build/objects --build-lib $build

@@ -7,39 +7,15 @@ from importlib import metadata
 from pathlib import Path
 
 from .._warnings import warn_once
-
-_AVX2 = {"avx2", "fma", "f16c"}
-#: The builds, fastest first, and the CPU flags that each needs.
-_NEEDS: dict[str, set[str]] = {
-    "avx512": _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512_bf16"},
-    "avx2": _AVX2,
-    "sse2": set(),
-}
-
-
-@functools.cache
-def cpu_flags() -> frozenset[str]:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        return frozenset()
-    return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
-
-
-def allows_avx512() -> bool:
-    """Whether oneDNN's limit on instructions, which the native core keeps to as well, does."""
-    limit = os.environ.get("DNNL_MAX_CPU_ISA", "ALL").upper()
-    return limit == "ALL" or limit.startswith("AVX512_CORE")
+from . import builds
 
 
 def instruction_set() -> str:
     """The fastest build that is installed and that this CPU runs, from `GLUON_MP_ISA` down."""
-    names = list(_NEEDS)
-    if (wanted := os.environ.get("GLUON_MP_ISA")) in names:
-        names = names[names.index(wanted) :]
-    flags = cpu_flags() if allows_avx512() else cpu_flags() - {"avx512f"}
-    usable = (name for name in names if _NEEDS[name] <= flags and _path_of(name).exists())
-    return next(usable, names[-1])
+    names = list(builds.BUILDS)
+    allowed = names[names.index(builds.chosen() or names[0]) :]
+    usable = [name for name in builds.runnable() if name in allowed]
+    return next((name for name in usable if _path_of(name).exists()), usable[0])
 
 
 def _path_of(name: str) -> Path:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import mxnet as mx
 
-from . import loader
+from . import builds, loader
 
 
 def gpu_count() -> int:
@@ -17,12 +17,12 @@ def gpu_count() -> int:
 
 def has_avx512() -> bool:
     """Whether MXNet's own oneDNN will use AVX-512, without which it has no bfloat16 kernel."""
-    return loader.allows_avx512() and {"avx512bw", "avx512dq", "avx512vl"} <= loader.cpu_flags()
+    return "avx512_core" in builds.runnable()
 
 
 def has_native_bfloat16() -> bool:
     library = None if loader.absence() else loader.library()
-    return bool(library.gmp_has_native_bf16()) if library else "avx512_bf16" in loader.cpu_flags()
+    return bool(library.gmp_has_native_bf16()) if library else "avx512_bf16" in builds.runnable()
 
 
 def logical_cpus() -> set[int]:

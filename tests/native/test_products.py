@@ -26,7 +26,7 @@ from tests.support import (
 
 # The default depends on the CPU. With AVX512-BF16 it is one of the two bfloat16 engines.
 BFLOAT16_ENGINES = (
-    ["paired", "onednn-bf16"] if loader.instruction_set() == "avx512" else ["default"]
+    ["paired", "onednn-bf16"] if loader.instruction_set() == "avx512_bf16" else ["default"]
 )
 ENGINES = [os.environ.get("GLUON_MP_ENGINE"), *BFLOAT16_ENGINES, "widening", "onednn-fp32"]
 ENGINES = list(dict.fromkeys(filter(None, ENGINES)))

@@ -1,6 +1,8 @@
 // The two ways in which a product's blocks are read and multiplied. Each thread has one object.
 #pragma once
 
+#include <algorithm>
+
 #include "math/operand.h"
 
 namespace gmp {
@@ -10,6 +12,13 @@ constexpr i64 kStrip = 64;
 
 struct BlockSize {
   i64 rows, columns, depth;
+
+  // This size, which suits an L2 cache of `bytes`, for this CPU's. Rows bound both a's block and
+  // the sums, so they alone shrink.
+  BlockSize fitted(i64 bytes) const {
+    const i64 fitting = rows * std::clamp(cache_bytes(), bytes / 4, bytes) / bytes;
+    return {std::min(rows, round_up(fitting, kTileRows)), columns, depth};
+  }
 };
 
 // Where a strip's sums are kept between steps, and where they go after the last.
@@ -24,7 +33,7 @@ struct StripSums {
 // fp32, on blocks that are widened as they are read.
 class Widened {
  public:
-  static BlockSize largest(bool) { return {240, 512, 160}; }
+  static BlockSize largest(bool) { return BlockSize{240, 512, 160}.fitted(512 << 10); }
   static i64 floats(BlockSize size);
   Widened(BlockSize size, float* memory);
 
@@ -42,7 +51,8 @@ class Widened {
 class Paired {
  public:
   static BlockSize largest(bool left_is_transposed) {
-    return left_is_transposed ? BlockSize{512, 512, 256} : BlockSize{240, 512, 1152};
+    const BlockSize wide{512, 512, 256}, deep{240, 512, 1152};
+    return (left_is_transposed ? wide : deep).fitted(1 << 20);
   }
   static i64 floats(BlockSize size);
   Paired(BlockSize size, float* memory);

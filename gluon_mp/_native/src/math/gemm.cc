@@ -164,11 +164,10 @@ class Product {
 void gemm(ProductShape shape, const Operand& a, const Operand& b, const Operand& c,
           const Epilogue& epilogue, [[maybe_unused]] int arithmetic) {
   if (shape.batch * shape.m * shape.n == 0) return;
-#ifdef __AVX512BF16__
-  if (arithmetic == kBF16 && a.tensor.dtype == kBF16 && b.tensor.dtype == kBF16 &&
-      c.tensor.dtype != kF16)
-    return Product<Paired>(shape, a, b, c, epilogue).run();
-#endif
+  if constexpr (kHasPairs)
+    if (arithmetic == kBF16 && a.tensor.dtype == kBF16 && b.tensor.dtype == kBF16 &&
+        c.tensor.dtype != kF16)
+      return Product<Paired>(shape, a, b, c, epilogue).run();
   Product<Widened>(shape, a, b, c, epilogue).run();
 }
 

@@ -7,7 +7,7 @@
 namespace gmp {
 
 // c = epilogue(a b). The result cannot be transposed. `arithmetic` is fp32, on widened blocks, or
-// in the AVX-512 build bfloat16. Sums are fp32 in both.
+// bfloat16 where the build has it. Sums are fp32 in both.
 void gemm(ProductShape shape, const Operand& a, const Operand& b, const Operand& c,
           const Epilogue& epilogue, int arithmetic);
 inline const char* gemm_name(int arithmetic) { return arithmetic == kBF16 ? "gemm-bf16" : "gemm"; }

@@ -1,5 +1,7 @@
 #include "math/multiply.h"
 
+#include <unistd.h>
+
 #include "math/tile.h"
 
 namespace gmp {
@@ -22,6 +24,11 @@ struct FloatTiles {
 };
 
 }  // namespace
+
+i64 cache_bytes() {
+  static const i64 reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  return reported > 0 ? reported : 512 << 10;  // a hypervisor may hide it
+}
 
 const char** Lines::room_for(size_t count) {
   if (size_ + count > lines_.size()) lines_.resize(2 * (size_ + count));

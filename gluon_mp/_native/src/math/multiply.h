@@ -8,6 +8,9 @@ namespace gmp {
 // A tile's sums fill three quarters of the registers, of which there are two for each lane.
 constexpr i64 kTileRows = 6, kTileVectors = kLanes / 4, kTileColumns = kTileVectors * kLanes;
 
+// The size of a core's L2 cache.
+i64 cache_bytes();
+
 // A row stride of an odd number of cache lines, so that a column spreads over all cache sets.
 constexpr i64 spread(i64 floats) { return (ceil_div(floats, 16) | 1) * 16; }
 

@@ -355,7 +355,6 @@ bool has_isa(dnnl::cpu_isa isa) {
 
 }  // namespace
 
-bool onednn_has_avx512() { return has_isa(dnnl::cpu_isa::avx512_core); }
 bool onednn_has_bf16() { return has_isa(dnnl::cpu_isa::avx512_core_bf16); }
 bool onednn_has_amx() { return has_isa(dnnl::cpu_isa::avx512_core_amx); }
 

@@ -7,12 +7,6 @@
 namespace gmp {
 namespace {
 
-#ifdef __AVX512BF16__
-constexpr bool kHasPairs = true;
-#else
-constexpr bool kHasPairs = false;
-#endif
-
 struct Choice {
   bool is_onednn;
   int arithmetic;
@@ -34,16 +28,13 @@ Choice choose(int dtype, const ConvShape* convolution = nullptr) {
   if (forced == "widening") return {false, kF32};
   if (forced == "onednn-fp32") return {true, kF32, true};
   if (dtype == kBF16 && forced == "onednn-bf16") return {true, kBF16, true};
+  if (dtype == kBF16 && forced == "paired" && kHasPairs) return {false, kBF16};
   if (dtype == kBF16 && onednn_has_bf16()) {
-    if (!kHasPairs || forced == "paired") return {!kHasPairs, kBF16};
+    if (!kHasPairs) return {true, kBF16};
     return {onednn_has_amx() || (convolution && only_gathers(*convolution)), kBF16};
   }
-#ifdef __AVX2__
-  // The AVX2 build's vectors are half of what oneDNN's fp32 kernels use on Intel's AVX-512.
-  return {!kHasPairs && onednn_has_avx512() && __builtin_cpu_is("intel"), kF32};
-#else
-  return {true, kF32};
-#endif
+  // The build for the oldest CPUs leaves out AVX, which most of them have and oneDNN uses.
+  return {!kHasFma, kF32};
 }
 
 Operand operand(const Matrices& matrices, i64 rows, i64 columns) {

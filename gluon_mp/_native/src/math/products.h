@@ -68,7 +68,6 @@ std::unique_ptr<Convolver> onednn_convolver(const ConvShape& shape, int dtype, i
                                             Use use, bool any_kernel);
 bool onednn_matmul(ProductShape shape, const Matrices& a, const Matrices& b, const Tensor& c,
                    const Epilogue& epilogue, int arithmetic, bool any_kernel);
-bool onednn_has_avx512();
 bool onednn_has_bf16();
 bool onednn_has_amx();
 

@@ -254,7 +254,8 @@ void convolve(const Tiles<Side>& tiles, const ConvShape& s, const Tensor& x, con
               const Tensor& y, const Epilogue& epilogue) {
   constexpr int kPoints = Side + 2, kPlanes = kPoints * kPoints;
   const Range in{0, s.group_in()};
-  Cut down(tiles.count(), 1, kTiles), across(s.group_out(), kTileColumns, kChannels * kLanes / 8);
+  const i64 most_channels = cache_bytes() >= 1 << 20 ? 2 * kChannels : kChannels;
+  Cut down(tiles.count(), 1, kTiles), across(s.group_out(), kTileColumns, most_channels);
   const i64 tasks = share_out(s.groups, {&down, &across});
   // With few tiles, most traffic is the kernels', and half a band of those stays in cache.
   const i64 strip = std::min(across.longest(), down.longest() < 56 ? kBand / 2 : kBand);

@@ -40,9 +40,7 @@ struct Slot {
 // Keeps a product out of a fused multiply-add. Where two products cancel, MXNet gets zero, while
 // fusing would leave a rounding error that Adam and RMSProp magnify into a step.
 GMP_INLINE Vec unfused(Vec product) {
-#ifdef __FMA__
-  asm("" : "+x"(product));
-#endif
+  if (kHasFma) asm("" : "+vm"(product));
   return product;
 }
 

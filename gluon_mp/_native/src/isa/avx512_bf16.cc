@@ -1,7 +1,6 @@
+// The `Paired` arithmetic, which only this build has.
 #include "math/arithmetic.h"
 #include "math/tile.h"
-
-#ifdef __AVX512BF16__
 
 namespace gmp {
 namespace {
@@ -25,7 +24,7 @@ void copy_block(HalfBlock from, BF16* to, i64 stride) {
   const BF16* line = from.values ? from.values : to;
   for (i64 row = 0; row < from.rows; ++row, line += from.stride, to += stride) {
     for (i64 i = 0; i < whole; i += kPairLanes)
-      store_halves(to + i, _mm512_maskz_loadu_epi16(reads, line + i));
+      store_halves(to + i, Halves(_mm512_maskz_loadu_epi16(reads, line + i)));
     if (rest)
       _mm512_mask_storeu_epi16(to + whole, last,
                                _mm512_maskz_loadu_epi16(reads & last, line + whole));
@@ -186,5 +185,3 @@ void Paired::multiply(i64 m, i64 n, i64 k, const StripSums& sums, Lines::Range a
 }
 
 }  // namespace gmp
-
-#endif
