@@ -22,7 +22,7 @@ from mxnet import autograd, gluon, nd
 from gluon_mp import amp
 
 Step = Callable[[], None]
-OPTIONS = {"learning_rate": 1e-4, "momentum": 0.9}
+OPTIONS: dict[str, Any] = {"learning_rate": 1e-4, "momentum": 0.9}
 
 
 def make_step(net: gluon.Block, trainer: Any, shape: tuple[int, ...], scales: bool = False) -> Step:

@@ -5,6 +5,7 @@ from . import _mxnet  # noqa: F401  (first: it makes MXNet importable)
 # isort: split
 from . import amp, optimizer
 from ._runtime.casts import array, asnumpy, astype
+from ._training.averages import EMA
 from ._training.saving import load_checkpoint, save_checkpoint
 from ._training.scalers import DynamicLossScaler, NoLossScaler, StaticLossScaler
 from ._training.trainer import Trainer
@@ -13,6 +14,7 @@ from .amp._setup import cast
 __version__ = "0.1.0"
 
 __all__ = [
+    "EMA",
     "DynamicLossScaler",
     "NoLossScaler",
     "StaticLossScaler",

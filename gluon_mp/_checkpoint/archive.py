@@ -12,7 +12,9 @@ import safetensors.numpy
 
 from .._files import replacing
 
-VERSION = 1
+VERSION = 2
+#: Version 2 added packed masters and moments, and moving averages.
+_READABLE = ("1", "2")
 File = str | os.PathLike[str]
 Tensors = dict[str, np.ndarray]
 _WRITERS = {"states": "Trainer.save_states", "checkpoint": "gluon_mp.save_checkpoint"}
@@ -81,10 +83,10 @@ def _check_format(metadata: dict[str, str], kind: str) -> None:
     if found != kind:
         writer = _WRITERS.get(found, "another program")
         raise ValueError(f"it was written by {writer}, not by {_WRITERS[kind]}")
-    if metadata.get("version") != str(VERSION):
+    if metadata.get("version") not in _READABLE:
         raise ValueError(
             f"it has format version {metadata.get('version')!r}, and this gluon_mp reads "
-            f"version {VERSION}; upgrade gluon_mp"
+            f"versions 1 to {VERSION}; upgrade gluon_mp"
         )
 
 

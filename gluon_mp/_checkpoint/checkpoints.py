@@ -6,20 +6,27 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet import gluon
+from mxnet import gluon, nd
 
 from .._dtypes import FLOAT16, FLOAT32, HALVES
 from .._mxnet.buffers import parameter_dtype
 from .._mxnet.structure import assign, named_parameters, value_of
+from .._native import loader
+from .._native.packing import Packed
 from . import archive, records, states
 from .archive import File, Tensors
 from .records import Learner
 
-_MODEL = "model."
+_MODEL, _AVERAGE = "model.", "average."
+Averages = dict[gluon.Parameter, nd.NDArray]
 
 
 def save(
-    path: File, model: Any, learners: Sequence[Learner], extras: Mapping[str, Any] | None
+    path: File,
+    model: Any,
+    learners: Sequence[Learner],
+    extras: Mapping[str, Any] | None,
+    averages: Averages,
 ) -> None:
     try:
         extras = json.loads(json.dumps({**(extras or {})}, default=archive.plain))
@@ -39,6 +46,10 @@ def save(
             f"{uninitialised[0]} and the other parameters have no values yet; "
             "initialise the model and run one batch through it before saving"
         )
+    for param, average in averages.items():
+        if param not in names:
+            raise ValueError(f"the EMA averages {param.name}, which the model does not have")
+        tensors[_AVERAGE + names[param]] = records.to_host(average)
     trainers = [
         records.capture(learner, [names[p] for p in learner.parts.params], f"trainer{at}.", tensors)
         for at, learner in enumerate(learners)
@@ -47,7 +58,10 @@ def save(
     archive.write(path, "checkpoint", record, tensors)
 
 
-def load(path: File, model: Any, learners: Sequence[Learner]) -> dict[str, Any]:
+def load(
+    path: File, model: Any, learners: Sequence[Learner], wants_averages: bool
+) -> tuple[dict[str, Any], Averages]:
+    """Returns the extras and, if asked, the moving averages that the file has."""
     names = _names(model, learners)
     archive.head_of(path)
     with states.refusing(path):
@@ -58,12 +72,16 @@ def load(path: File, model: Any, learners: Sequence[Learner]) -> dict[str, Any]:
                 "give the same trainers in the same order, or none to load the weights alone"
             )
         best = _best_values(record, tensors, names)
-        values = {}
+        values, averages = {}, {}
         for param, name in names.items():
             if name in best:
                 states.check_shape(param, best[name].shape)
                 _check_range(param, best[name])
                 values[param] = records.to_device(best[name], parameter_dtype(param), mx.cpu())
+                if wants_averages and (average := tensors.get(_AVERAGE + name)) is not None:
+                    if average.shape != best[name].shape:
+                        raise ValueError(f"its average of {name} has another shape than the weight")
+                    averages[param] = records.to_device(average, FLOAT32, mx.cpu())
         commits = [
             states.prepare(learner, _saved(learner, entry, tensors, names, best))
             for learner, entry in zip(learners, record["trainers"], strict=False)
@@ -73,7 +91,7 @@ def load(path: File, model: Any, learners: Sequence[Learner]) -> dict[str, Any]:
         commit()
     for param, value in values.items():
         assign(param, value)
-    return extras
+    return extras, averages
 
 
 def _check_range(param: gluon.Parameter, values: np.ndarray) -> None:
@@ -87,8 +105,11 @@ def _check_range(param: gluon.Parameter, values: np.ndarray) -> None:
             )
 
 
-def _names(model: Any, learners: Sequence[Learner]) -> dict[gluon.Parameter, str]:
-    """A name for each parameter that owes nothing to Gluon's numbered prefixes."""
+def parameters_of(model: Any) -> dict[gluon.Parameter, str]:
+    """The parameters of a Block, or of a list or dict of them.
+
+    Each has a name that owes nothing to Gluon's numbered prefixes.
+    """
     if isinstance(model, Mapping):
         blocks = {f"{key}.": model[key] for key in sorted(model)}
     elif isinstance(model, list | tuple):
@@ -103,6 +124,11 @@ def _names(model: Any, learners: Sequence[Learner]) -> dict[gluon.Parameter, str
             )
         for name, param in named_parameters(block, _MODEL + path):
             names.setdefault(param, name)
+    return names
+
+
+def _names(model: Any, learners: Sequence[Learner]) -> dict[gluon.Parameter, str]:
+    names = parameters_of(model)
     # A trainer may hold parameters from outside the model, such as a loss's temperature.
     for at, learner in enumerate(learners):
         params = [learner.parts.params[index] for index in learner.order]
@@ -112,8 +138,8 @@ def _names(model: Any, learners: Sequence[Learner]) -> dict[gluon.Parameter, str
 
 
 def _best_values(record: dict[str, Any], tensors: Tensors, names: dict[Any, str]) -> Tensors:
-    """Each parameter's value in the highest precision that the file has for it."""
-    wanted = set(names.values())
+    """Each parameter's value in the highest precision that the file has, or that it can use."""
+    wanted = {name: param for param, name in names.items()}
     stored = {*tensors, *record["uninitialised"]}
     missing = [name for name in names.values() if name not in stored]
     extra = sorted(name for name in stored if name.startswith(_MODEL) and name not in wanted)
@@ -127,12 +153,20 @@ def _best_values(record: dict[str, Any], tensors: Tensors, names: dict[Any, str]
     for trainer in record["trainers"]:
         for entry in trainer["parameters"]:
             if entry.get("master") and entry["name"] in best:
-                weight, master = tensors[entry["name"]], tensors[entry["master"]["tensor"]]
-                # Where they differ, the weight was set after the last update.
-                with np.errstate(over="ignore"):
-                    current = master.astype(weight.dtype) == weight
-                best[entry["name"]] = np.where(current, master, weight.astype(np.float32))
+                name, master = entry["name"], records.loaded(entry["master"], entry, tensors)
+                best[name] = _finest(tensors[name], master, parameter_dtype(wanted[name]))
     return best
+
+
+def _finest(weight: np.ndarray, master: np.ndarray | Packed, dtype: str) -> np.ndarray:
+    if not isinstance(master, Packed):
+        # Where they differ, the weight was set after the last update.
+        with np.errstate(over="ignore"):
+            return np.where(master.astype(weight.dtype) == weight, master, weight.astype(FLOAT32))
+    # In its own dtype, the weight goes with its low bits as it is.
+    if weight.dtype.name == dtype or loader.absence():
+        return weight
+    return records.to_host(master.unpack(records.to_device(weight, weight.dtype, mx.cpu())))
 
 
 def _saved(
@@ -152,7 +186,9 @@ def _saved(
     saved = records.decode(record, tensors, places)
     for name, index in indices.items():
         param = params[index]
-        if name in best and param.grad_req != "null" and parameter_dtype(param) in HALVES:
+        dtype = parameter_dtype(param)
+        is_finer = name in best and dtype in HALVES and best[name].dtype.name != dtype
+        if is_finer and param.grad_req != "null":
             saved.masters[index] = best[name].astype(FLOAT32, copy=False)
             saved.shapes.setdefault(index, best[name].shape)
     return saved

@@ -9,9 +9,11 @@ import mxnet as mx
 import numpy as np
 from mxnet import nd
 
-from .._mxnet.buffers import classic
+from .._mxnet.arrays import is_on_cpu
+from .._mxnet.buffers import classic, host_view
 from .._mxnet.optimizers import numbers_of
 from .._mxnet.trainers import Parts
+from .._native.packing import Form, Packed
 from .._runtime.casts import array, asnumpy
 from ..optimizer._state import leaves_of
 from .archive import Tensors
@@ -54,7 +56,9 @@ class Saved:
     counts: dict[int, int]
     #: The arrays and numbers in each optimizer state, in order.
     leaves: dict[int, list[Any]] = field(default_factory=dict)
-    masters: dict[int, np.ndarray] = field(default_factory=dict)
+    masters: dict[int, np.ndarray | Packed] = field(default_factory=dict)
+    #: `State.key`.
+    keys: dict[int, int] = field(default_factory=dict)
     #: LBSGD's count and sum of gradients.
     totals: dict[int, tuple[int, Any]] = field(default_factory=dict)
     shapes: dict[int, tuple[int, ...]] = field(default_factory=dict)
@@ -69,10 +73,12 @@ def count(name: str, value: Any, low: int) -> int:
 
 
 def to_host(value: Any) -> Any:
+    """An NDArray as a NumPy array, which may share its memory. Anything else as it is."""
     if not isinstance(value, nd.NDArray):
         return value
     (value,) = classic([value])
-    return asnumpy(value if value.stype == "default" else value.tostype("default"))
+    dense = value if value.stype == "default" else value.tostype("default")
+    return host_view(dense) if is_on_cpu(dense) and dense.size else asnumpy(dense)
 
 
 def to_device(values: np.ndarray, dtype: Any, ctx: mx.Context) -> nd.NDArray:
@@ -96,6 +102,8 @@ def capture(learner: Learner, names: list[str], prefix: str, tensors: Tensors) -
     optimizer, counts = parts.optimizer, parts.update_counts()
 
     def stored(key: str, value: Any) -> Any:
+        if isinstance(value, Packed):
+            return stored(key, value.words) | {"form": value.form.name.lower()}
         value = to_host(value)
         if isinstance(value, np.ndarray):
             tensors[key] = np.asarray(value, order="C")
@@ -118,6 +126,8 @@ def capture(learner: Learner, names: list[str], prefix: str, tensors: Tensors) -
             entry["master"] = stored(f"{key}.master", state.master)
             leaves = enumerate(leaves_of(state.inner))
             entry["state"] = [stored(f"{key}.state{at}", leaf) for at, leaf in leaves]
+            if state.key is not None:
+                entry["key"] = state.key
         if total := parts.totals.get(index):
             entry["total"] = total["num_cums"], stored(f"{prefix}{index}.total", total["cum_grad"])
         entries.append(entry)
@@ -129,11 +139,24 @@ def capture(learner: Learner, names: list[str], prefix: str, tensors: Tensors) -
     }
 
 
+def loaded(value: Any, entry: dict[str, Any], tensors: Tensors) -> Any:
+    """What `capture` stored as `value` in a parameter's entry."""
+    if not isinstance(value, dict):
+        return value
+    values = tensors[value["tensor"]]
+    if "form" not in value:
+        return values
+    return packed(Form[value["form"].upper()], tuple(entry["shape"]), values)
+
+
+def packed(form: Form, shape: tuple[int, ...], words: np.ndarray) -> Packed:
+    if words.dtype != np.int32 or words.shape != (form.words(shape),):
+        raise ValueError(f"a state in the form {form.name} has the wrong size; use an earlier copy")
+    return Packed(form, shape, to_device(words, "int32", mx.cpu()))
+
+
 def decode(record: dict[str, Any], tensors: Tensors, places: dict[int, int]) -> Saved:
     """`places` maps positions among the record's parameters to a trainer's indices."""
-
-    def loaded(value: Any) -> Any:
-        return tensors[value["tensor"]] if isinstance(value, dict) else value
 
     saved = Saved(record["optimizer"], dict(record["numbers"]), {})
     saved.progress = {key: record[key] for key in ("schedule", "scaler", "skipped_steps")}
@@ -142,10 +165,12 @@ def decode(record: dict[str, Any], tensors: Tensors, places: dict[int, int]) -> 
         if "updates" in entry:
             saved.counts[index] = entry["updates"]
         if "total" in entry:
-            saved.totals[index] = entry["total"][0], loaded(entry["total"][1])
+            saved.totals[index] = entry["total"][0], loaded(entry["total"][1], entry, tensors)
         if "state" in entry:
             saved.shapes[index] = tuple(entry["shape"])
-            saved.leaves[index] = [loaded(leaf) for leaf in entry["state"]]
+            saved.leaves[index] = [loaded(leaf, entry, tensors) for leaf in entry["state"]]
             if entry["master"] is not None:
-                saved.masters[index] = loaded(entry["master"])
+                saved.masters[index] = loaded(entry["master"], entry, tensors)
+            if "key" in entry:
+                saved.keys[index] = count("a key", entry["key"], 0) % 2**64
     return saved

@@ -14,8 +14,12 @@ from .._dtypes import FLOAT32, HALVES
 from .._mxnet.buffers import parameter_dtype
 from .._mxnet.optimizers import numbers_of
 from .._mxnet.structure import storage_type, stored_as
+from .._native.packing import Packed
+from .._runtime.casts import convert
+from ..optimizer._mixin import keeps_masters
 from ..optimizer._state import State, leaves_of, rebuilt
-from ..optimizer._stock_states import split
+from ..optimizer._stock_states import blank_state, split
+from ..optimizer._storage import UNFITTED, fit_master, fit_moments, refuse_impossible
 from . import archive, stock_pickles
 from .archive import File, Tensors
 from .records import (
@@ -88,7 +92,7 @@ def _blank_state(optimizer: Any, index: int, param: Any, weight: nd.NDArray) -> 
     dtype = parameter_dtype(param)
     weight = weight.astype(FLOAT32 if dtype in HALVES else dtype, copy=False)
     weight = stored_as(weight, storage_type(param))
-    return optimizer.create_state_multi_precision(index, weight).inner
+    return blank_state(optimizer, index, weight)
 
 
 def _filled(blank: Any, leaves: list[Any], name: str) -> Any:
@@ -101,10 +105,35 @@ def _filled(blank: Any, leaves: list[Any], name: str) -> Any:
         )
     filled = []
     for slot, leaf in zip(slots, leaves, strict=True):
-        if isinstance(slot, nd.NDArray):
+        if isinstance(leaf, Packed):
+            leaf = Packed(leaf.form, leaf.shape, leaf.words.copyto(mx.cpu(slot.context.device_id)))
+        elif isinstance(slot, nd.NDArray):
             leaf = stored_as(to_device(leaf, slot.dtype, slot.context), slot.stype)
         filled.append(copy.copy(leaf) if isinstance(leaf, np.ndarray) else leaf)
     return rebuilt(blank, iter(filled))
+
+
+def _state(trial: Any, saved: Saved, index: int, param: Any, ctx: mx.Context) -> State:
+    shape, master, dtype = saved.shapes[index], saved.masters.get(index), parameter_dtype(param)
+    wide = (
+        to_device(master, FLOAT32, ctx) if isinstance(master, np.ndarray) else nd.zeros(shape, ctx)
+    )
+    inner = _blank_state(trial, index, param, wide)
+    if index in saved.leaves:
+        inner = _filled(inner, saved.leaves[index], param.name)
+    # A master that is missing, or packed otherwise, is made at the next update, from the weight.
+    state = State(None, inner, UNFITTED, saved.keys.get(index))
+    if trial._storage is not None:
+        refuse_impossible(trial._storage, wide)
+    fit_moments(trial, state, shape)
+    if dtype in HALVES and keeps_masters(trial):
+        if isinstance(master, Packed):
+            state.master = Packed(master.form, shape, master.words.copyto(ctx))
+        elif master is not None:
+            state.master = stored_as(wide, storage_type(param))
+            if trial._storage is not None:
+                fit_master(trial, state, convert(wide, dtype), needs_master=True)
+    return state
 
 
 def prepare(learner: Learner, saved: Saved) -> Callable[[], None]:
@@ -120,16 +149,8 @@ def prepare(learner: Learner, saved: Saved) -> Callable[[], None]:
         if master is not None:
             check_shape(param, master.shape)
         check_shape(param, shape)
-        is_half = parameter_dtype(param) in HALVES
-        keeps_master = is_half and trial.multi_precision and master is not None
         for device, ctx in enumerate(parts.contexts):
-            wide = nd.zeros(shape, ctx) if master is None else to_device(master, FLOAT32, ctx)
-            inner = _blank_state(trial, index, param, wide)
-            if index in saved.leaves:
-                inner = _filled(inner, saved.leaves[index], param.name)
-            # The optimizer makes a missing master from the weight, at the next update.
-            kept = stored_as(wide, storage_type(param)) if keeps_master else None
-            states[device][index] = State(kept, inner)
+            states[device][index] = _state(trial, saved, index, param, ctx)
     totals = {}
     for index, (n, total) in saved.totals.items():
         if isinstance(total, np.ndarray):
@@ -221,9 +242,12 @@ def _from_stock(
                 f"{len(params)}; build the trainer from the same parameters"
             )
         blank = _blank_state(trial, index, params[index], nd.zeros((1, 1), mx.cpu()))
-        master, inner = split(trial, state, blank)
+        state = split(trial, state, blank)
+        master, inner = state
+        if state.key is not None:
+            saved.keys[index] = state.key
         leaves = [to_host(leaf) for leaf in leaves_of(inner)]
-        arrays = [x for x in (to_host(master), *leaves) if isinstance(x, np.ndarray)]
+        arrays = [x for x in (to_host(master), *leaves) if isinstance(x, np.ndarray | Packed)]
         if arrays:
             shape = params[index].shape
             known = shape is not None and all(n > 0 for n in shape)

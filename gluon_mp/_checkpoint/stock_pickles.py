@@ -10,8 +10,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .. import _dtypes
+from .._native.packing import Form
 from ..optimizer._state import State
 from .archive import File
+from .records import packed
 
 _MAGIC = (0xF993FAC9, 0xF993FACA)
 _DENSE, _ROW_SPARSE = 0, 1
@@ -99,7 +101,11 @@ def _plain(state: Any, depth: int = 0) -> Any:
             raw = raw.args[0] if isinstance(raw, Foreign) else raw
         return _array(raw.encode("latin-1") if isinstance(raw, str) else raw)
     if isinstance(state, Foreign) and state.name == "State" and depth == 0:
-        return State(_plain(state.state["master"], 1), _plain(state.state["inner"], 1))
+        master, inner = (_plain(state.state[part], 1) for part in ("master", "inner"))
+        return State(master, inner, key=_plain(state.state.get("key"), 4))
+    if isinstance(state, Foreign) and state.name == "Packed":
+        form, shape = Form(state.state["form"].args[0]), tuple(state.state["shape"])
+        return packed(form, shape, _plain(state.state["words"], 4))
     if isinstance(state, list | tuple) and depth < 4 and len(state) <= 16:
         return tuple(_plain(part, depth + 1) for part in state)
     if state is None or isinstance(state, int | float):

@@ -5,12 +5,14 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from mxnet import nd
 from mxnet import numpy as mxnp
 from mxnet.base import _LIB
 from mxnet.gluon import Constant, Parameter
 
 from .. import _dtypes
+from .arrays import address_of, dtype_of
 
 
 def classic(arrays: list[nd.NDArray]) -> list[nd.NDArray]:
@@ -118,3 +120,12 @@ def is_buffer(param: Parameter) -> bool:
 
 def is_constant(param: Parameter) -> bool:
     return isinstance(param, Constant)
+
+
+def host_view(array: nd.NDArray) -> np.ndarray:
+    """The values of a dense CPU array, without a copy. They last until it is next written."""
+    dtype = _dtypes.for_numpy(dtype_of(array))
+    memory = (ctypes.c_char * (array.size * dtype.itemsize)).from_address(address_of(array))
+    # NumPy keeps `memory` alive, and that the array.
+    vars(memory)["owner"] = array
+    return np.frombuffer(memory, dtype).reshape(array.shape)

@@ -11,13 +11,14 @@ from mxnet import nd
 from .._checkpoint import archive, states
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
 from .._files import replacing
-from .._mxnet.buffers import parameter_dtype
+from .._mxnet.buffers import parameter_dtype, weights_of
 from .._mxnet.trainers import Parts, StockTrainer, is_horovod
 from .._policy.levels import active_policy
 from .._warnings import warn_once
 from ..optimizer._mixin import with_masters
 from ..optimizer._state import State, leaves_of, rebuilt
 from ..optimizer._stock_states import as_stock, without_mixin
+from ..optimizer._storage import float32_moments, float32_weight, set_storage
 from .peers import PEERS
 from .trainer import Trainer, attach, make_stepper
 
@@ -42,10 +43,11 @@ def equip_in_place(trainer: Any, loss_scaler: Any, max_grad_norm: float | None) 
         raise TypeError(f"amp.init_trainer takes a gluon.Trainer, not {type(trainer).__name__}")
 
 
-def adopt_trainer(trainer: StockTrainer) -> None:
+def adopt_trainer(trainer: StockTrainer, master: str = FLOAT32, state_dtype: str = FLOAT32) -> None:
     """Gives our step to the trainer of a program that does not know of us.
 
     Call it when `gluon.Trainer.__init__` has returned. A subclass's own may still be running.
+    `master` and `state_dtype` go to its optimizer, unless the program has chosen a storage itself.
     """
     if isinstance(trainer, Trainer):
         return
@@ -58,6 +60,8 @@ def adopt_trainer(trainer: StockTrainer) -> None:
     _become(_Adopted, trainer, None, None)
     trainer._stepper.needs_scaled_loss = True
     _keep_masters(parts.optimizer)
+    if parts.optimizer._storage is None:
+        set_storage(parts.optimizer, master, state_dtype)
 
 
 def _keep_masters(optimizer: Any) -> None:
@@ -153,17 +157,19 @@ class _StockFiles(mx.optimizer.Updater):
         if self.optimizer is not before:
             self._asked_for_masters = bool(self.optimizer.multi_precision)
             _keep_masters(with_masters(self.optimizer))
+            if before._storage is not None:
+                set_storage(self.optimizer, **vars(before._storage))
 
     def _plain(self, index: int, state: Any) -> Any:
         """The state that stock would have, for the weight that the program has without us."""
         if not isinstance(state, State):
             return state
-        policy = active_policy()
+        param, inner, policy = self._params[index], float32_moments(state.inner), active_policy()
         was_cast_by_us = policy is not None and policy.parameter_dtype == FLOAT16
-        if parameter_dtype(self._params[index]) != FLOAT16 or was_cast_by_us:
-            return state.inner
+        if parameter_dtype(param) != FLOAT16 or was_cast_by_us:
+            return inner
         if self._asked_for_masters:
-            return as_stock(self.optimizer, state)
-        leaves = leaves_of(state.inner)
-        halves = (x.astype(FLOAT16) if isinstance(x, nd.NDArray) else x for x in leaves)
-        return rebuilt(state.inner, halves)
+            master = float32_weight(weights_of(param)[0], state.master)
+            return as_stock(self.optimizer, State(master, inner))
+        halves = (x.astype(FLOAT16) if isinstance(x, nd.NDArray) else x for x in leaves_of(inner))
+        return rebuilt(inner, halves)

@@ -10,7 +10,7 @@ from mxnet.gluon import Parameter
 
 from .._checkpoint import states
 from .._checkpoint.records import count
-from .._dtypes import HALVES
+from .._dtypes import FLOAT32, HALVES
 from .._mxnet.buffers import grads_on, mark_fresh, parameter_dtypes, trainer_of, weights_on
 from .._mxnet.optimizers import numbers_of
 from .._mxnet.trainers import Parts
@@ -135,9 +135,18 @@ class Stepper:
             watch_statistics()
         self.follow_policy()
         if not parts.has_store:
+            self._mind_idle_master()
             self.reducer.open_store(locally=bool(because))
         parts.open_keys()
         return bool(because)
+
+    def _mind_idle_master(self) -> None:
+        storage, params = self.parts.optimizer._storage, self.parts.params
+        if storage and storage.master != FLOAT32 and parameter_dtypes(params).isdisjoint(HALVES):
+            warn_once(
+                f"master={storage.master!r} saves nothing, since no weight here is 16-bit. "
+                "Use opt_level='O2', or gluon_mp.cast."
+            )
 
     def _reduce(self) -> None:
         if self.overrides.reduction or self.parts.store is not None:

@@ -58,9 +58,9 @@ def _native_squares(grads: list[nd.NDArray], ctx: mx.Context) -> nd.NDArray | No
     if is_gpu(ctx):
         return None
     try:
-        return sum_of_squares(grads)
+        return sum_of_squares(grads, ctx)
     except ValueError:
-        # A sparse or float64 array. The core finds that out much faster than Python could.
+        # A CSR or float64 array. The core finds that out much faster than Python could.
         return None
 
 

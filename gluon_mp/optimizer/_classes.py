@@ -7,7 +7,9 @@ from mxnet import nd
 from mxnet import optimizer as stock
 
 from .._mxnet.optimizers import advance
-from ._mixin import BUILT_IN, SUBCLASSES, MultiPrecisionMixin, ask_for_lists, with_masters
+from ._kinds import kind_of
+from ._mixin import MultiPrecisionMixin, with_masters
+from ._storage import set_storage
 
 
 class _BuiltIn(MultiPrecisionMixin):
@@ -16,49 +18,81 @@ class _BuiltIn(MultiPrecisionMixin):
         if _BuiltIn in cls.__bases__:
             # Pickles of saved states then hold the public name.
             cls.__module__ = "gluon_mp.optimizer"
-            BUILT_IN.add(cls)
+            cls._kind = kind_of(cls)
             if cls.__bases__[-1] is not stock.Optimizer:
-                SUBCLASSES[cls.__bases__[-1]] = cls
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        ask_for_lists(self)
+                cls._stands_for = cls.__bases__[-1]
 
 
 class SGD(_BuiltIn, stock.SGD):
-    """Stock SGD with float32 masters and a fused step."""
+    """`mx.optimizer.SGD`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, SGD(momentum=0.9, multi_precision=True))
+    """
 
 
 class ccSGD(_BuiltIn, stock.ccSGD):
-    """Stock ccSGD with float32 masters and a fused step."""
+    """`mx.optimizer.ccSGD`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, ccSGD(momentum=0.9, multi_precision=True))
+    """
 
 
 class NAG(_BuiltIn, stock.NAG):
-    """Stock NAG with float32 masters and a fused step."""
+    """`mx.optimizer.NAG`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, NAG(momentum=0.9, multi_precision=True))
+    """
 
 
 class Signum(_BuiltIn, stock.Signum):
-    """Stock Signum with float32 masters."""
+    """`mx.optimizer.Signum`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, Signum(multi_precision=True))
+    """
 
 
 class FTML(_BuiltIn, stock.FTML):
-    """Stock FTML with float32 masters."""
+    """`mx.optimizer.FTML`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, FTML(multi_precision=True))
+    """
 
 
 class LARS(_BuiltIn, stock.LARS):
-    """Stock LARS with float32 masters and a fused step."""
+    """`mx.optimizer.LARS`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, LARS(momentum=0.9, multi_precision=True))
+    """
 
 
 class LBSGD(_BuiltIn, stock.LBSGD):
-    """Stock LBSGD with float32 masters."""
+    """`mx.optimizer.LBSGD`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, LBSGD(multi_precision=True))
+    """
 
 
 class LAMB(_BuiltIn, stock.LAMB):
-    """Stock LAMB with float32 masters and a fused step."""
+    """`mx.optimizer.LAMB`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, LAMB(multi_precision=True))
+    """
 
 
 class DCASGD(_BuiltIn, stock.DCASGD):
-    """Stock DCASGD with float32 masters."""
+    """`mx.optimizer.DCASGD`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, DCASGD(multi_precision=True))
+    """
 
     def update(self, index: Any, weight: nd.NDArray, grad: nd.NDArray, state: Any) -> None:
         velocity, previous = state
@@ -77,31 +111,59 @@ class DCASGD(_BuiltIn, stock.DCASGD):
 
 
 class SGLD(_BuiltIn, stock.SGLD):
-    """Stock SGLD with float32 masters."""
+    """`mx.optimizer.SGLD`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, SGLD(multi_precision=True))
+    """
 
 
 class Adam(_BuiltIn, stock.Adam):
-    """Stock Adam with float32 masters and a fused step."""
+    """`mx.optimizer.Adam`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, Adam(multi_precision=True))
+    """
 
 
 class AdaGrad(_BuiltIn, stock.AdaGrad):
-    """Stock AdaGrad with float32 masters."""
+    """`mx.optimizer.AdaGrad`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, AdaGrad(multi_precision=True))
+    """
 
 
 class RMSProp(_BuiltIn, stock.RMSProp):
-    """Stock RMSProp with float32 masters and a fused step."""
+    """`mx.optimizer.RMSProp`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, RMSProp(multi_precision=True))
+    """
 
 
 class AdaDelta(_BuiltIn, stock.AdaDelta):
-    """Stock AdaDelta with float32 masters."""
+    """`mx.optimizer.AdaDelta`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, AdaDelta(multi_precision=True))
+    """
 
 
 class Ftrl(_BuiltIn, stock.Ftrl):
-    """Stock Ftrl with float32 masters."""
+    """`mx.optimizer.Ftrl`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, Ftrl(multi_precision=True))
+    """
 
 
 class Adamax(_BuiltIn, stock.Adamax):
-    """Stock Adamax with float32 masters."""
+    """`mx.optimizer.Adamax`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, Adamax(multi_precision=True))
+    """
 
     def update(self, index: Any, weight: nd.NDArray, grad: nd.NDArray, state: Any) -> None:
         (lr,), (wd,), (count,) = advance(self, [index])
@@ -116,11 +178,19 @@ class Adamax(_BuiltIn, stock.Adamax):
 
 
 class Nadam(_BuiltIn, stock.Nadam):
-    """Stock Nadam with float32 masters."""
+    """`mx.optimizer.Nadam`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, Nadam(multi_precision=True))
+    """
 
 
 class GroupAdaGrad(_BuiltIn, stock.contrib.GroupAdaGrad):
-    """Stock GroupAdaGrad with float32 masters."""
+    """`mx.optimizer.contrib.GroupAdaGrad`, with its arguments and those of `MultiPrecisionMixin`.
+
+    Example:
+        gluon_mp.Trainer(params, GroupAdaGrad(multi_precision=True))
+    """
 
 
 class AdamW(_BuiltIn, stock.Optimizer):
@@ -133,7 +203,8 @@ class AdamW(_BuiltIn, stock.Optimizer):
         beta1: The share of m that a step keeps.
         beta2: The share of v that a step keeps.
         epsilon: Keeps the quotient finite.
-        **kwargs: The arguments of every optimizer, such as `wd`, which is 0 by default.
+        **kwargs: The arguments of every optimizer, such as `wd`, which is 0 by default, and those
+            of `MultiPrecisionMixin`.
 
     Example:
         trainer = gluon_mp.Trainer(net.collect_params(), AdamW(3e-4, wd=0.01))
@@ -184,7 +255,8 @@ def create(name: str, **kwargs: Any) -> Any:
 
     Args:
         name: "adamw", or any name that is registered with MXNet, in any letter case.
-        **kwargs: The optimizer's arguments.
+        **kwargs: The optimizer's arguments, and `master` and `state_dtype` (see
+            `MultiPrecisionMixin`).
 
     Example:
         optimizer = gluon_mp.optimizer.create("nag", momentum=0.9, multi_precision=True)
@@ -193,4 +265,8 @@ def create(name: str, **kwargs: Any) -> Any:
     kind = known.get(name.strip().lower()) if isinstance(name, str) else None
     if kind is None:
         raise ValueError(f"{name!r} names no optimizer; use one of {', '.join(sorted(known))}")
-    return with_masters(kind(**kwargs))
+    storage = {key: kwargs.pop(key) for key in ("master", "state_dtype") if key in kwargs}
+    optimizer = with_masters(kind(**kwargs))
+    if storage:
+        set_storage(optimizer, **storage)
+    return optimizer

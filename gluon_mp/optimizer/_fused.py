@@ -1,126 +1,113 @@
-"""Translates the optimizers that have a native kernel into its terms."""
+"""Translates a list of updates into one step of the native core."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from mxnet import nd
 
 from .._mxnet.optimizers import advance
-from .._native import loader
-from .._native.fused_step import MAX_STATES, FusedStep, Row, Rule, Settings, limit
-from ._state import Update, settle
-
-
-class Kernel(NamedTuple):
-    rule: Rule
-    state_count: int
-    #: The members of `Settings` that the rule reads, beyond rescaling and clipping.
-    settings: dict[str, float]
-
-
-def _momentum(rule: Rule, optimizer: Any, **settings: float) -> Kernel | None:
-    if optimizer.momentum < 0:
-        return None
-    return Kernel(rule, int(optimizer.momentum > 0), {"momentum": optimizer.momentum, **settings})
-
-
-def _moments(rule: Rule, optimizer: Any, **settings: float) -> Kernel:
-    shared = {name: getattr(optimizer, name) for name in ("beta1", "beta2", "epsilon")}
-    return Kernel(rule, 2, shared | settings)
-
-
-def _rmsprop(optimizer: Any) -> Kernel:
-    settings = {
-        "beta2": optimizer.gamma1,
-        "momentum": optimizer.gamma2,
-        "epsilon": optimizer.epsilon,
-        "clip_weights": limit(optimizer.clip_weights),
-    }
-    if optimizer.centered:
-        return Kernel(Rule.CENTERED_RMSPROP, 3, settings)
-    return Kernel(Rule.RMSPROP, 1, settings)
-
-
-KERNELS: dict[str, Callable[[Any], Kernel | None]] = {
-    "SGD": lambda o: _momentum(Rule.SGD, o),
-    "ccSGD": lambda o: _momentum(Rule.SGD, o),
-    "NAG": lambda o: _momentum(Rule.NAG, o),
-    "LARS": lambda o: _momentum(Rule.LARS, o, eta=o.eta, epsilon=o.eps),
-    "Adam": lambda o: _moments(Rule.ADAM, o),
-    "AdamW": lambda o: _moments(Rule.ADAMW, o),
-    "LAMB": lambda o: _moments(
-        Rule.LAMB, o, lower_bound=limit(o.lower_bound, 0), upper_bound=limit(o.upper_bound)
-    ),
-    "RMSProp": _rmsprop,
-}
+from .._native.fused_step import MAX_STATES, FusedStep, Row, Rule, Settings, connected, limit
+from .._native.packing import Form
+from ._kinds import Kernel
+from ._state import Update
+from ._storage import next_key, settle
 
 _PADDING = (0,) * MAX_STATES
-_UNFIT = (0, 0, 0, *_PADDING)
+_UNFIT = (0, 0, 0, *_PADDING, 0, 0)
 
 
-def _row(update: Update) -> Row:
+def _row(optimizer: Any, update: Update) -> Row:
     _, weight, grad, state = update
-    master, inner = state.master, state.inner
-    arrays = () if inner is None else (inner,) if isinstance(inner, nd.NDArray) else inner
+    master, inner, storage = state.master, state.inner, optimizer._storage
+    arrays = inner if isinstance(inner, tuple | list) else (inner,)
     try:
-        states = [array.handle.value for array in arrays]
-    except (AttributeError, TypeError):
+        states = [array.handle.value for array in arrays if array is not None]
+    except AttributeError:
         return _UNFIT
-    if len(states) > MAX_STATES:
+    if len(states) > MAX_STATES or (state.storage is not storage and state.storage != storage):
         return _UNFIT
-    master = 0 if master is None else master.handle.value
-    return (weight.handle.value, grad.handle.value, master, *states, *_PADDING[len(states) :])
-
-
-def _is_layerwise(optimizer: Any, index: Any) -> bool:
-    return not optimizer.idx2name.get(index, str(index)).endswith(("gamma", "beta", "bias"))
-
-
-def _push(optimizer: Any, kernel: Kernel, step: FusedStep, indices: Sequence[Any]) -> None:
-    rule = kernel.rule
-    lrs, wds, counts = advance(optimizer, indices)
-    settings = Settings(
-        rule, optimizer.rescale_grad, limit(optimizer.clip_gradient), **kernel.settings
+    forms = key = 0
+    if storage is not None:
+        parts = (master, *(array for array in arrays if array is not None))
+        codes = [getattr(part, "form", Form.FLOAT32) for part in parts]
+        if storage.master == "stochastic":
+            codes[0] = Form.STOCHASTIC
+        forms, key = int.from_bytes(bytes(codes), "little"), next_key(optimizer, update)
+    handles: Any = (
+        weight.handle.value,
+        grad.handle.value,
+        0 if master is None else master.handle.value,
     )
-    gains = layerwise = [1.0] * len(indices)
-    floors = [settings.epsilon] * len(indices)
-    if rule in (Rule.ADAM, Rule.ADAMW) or (rule == Rule.LAMB and optimizer.bias_correction):
-        roots = {t: math.sqrt(1 - optimizer.beta2**t) for t in set(counts)}
-        gains = [roots[t] / (1 - optimizer.beta1**t) for t in counts]
+    return (*handles, *states, *_PADDING[len(states) :], forms, key)
+
+
+def _rates(optimizer: Any, kernel: Kernel, indices: Sequence[Any]) -> list[Sequence[float]]:
+    """Counts the updates, and returns a list for each member of `Rates` in src/step/rules.h."""
+    rule, epsilon = kernel.rule, kernel.settings.get("epsilon", 0)
+    lrs, wds, counts = advance(optimizer, indices)
+    gains, floors, extras = ([value] * len(indices) for value in (1.0, epsilon, 0.0))
+    if kernel.corrects_bias:
+        beta1, beta2 = optimizer.beta1, optimizer.beta2
+        # Adamax's second state is a maximum, which has no bias.
+        roots = [1.0 if rule is Rule.ADAMAX else math.sqrt(1 - beta2**t) for t in counts]
         # MXNet's Adam adds epsilon before it corrects the variance, and the others after.
-        if rule != Rule.ADAM:
-            floors = [optimizer.epsilon * roots[t] for t in counts]
-    elif rule == Rule.LARS:
-        layerwise = [_is_layerwise(optimizer, index) for index in indices]
-        if optimizer.momentum_correction and optimizer.last_lr != 0:
-            settings.momentum *= optimizer.cur_lr / optimizer.last_lr
-    step.push(settings, [lrs, wds, gains, floors, layerwise])
+        if rule is not Rule.ADAM:
+            floors = [epsilon * root for root in roots]
+        for at, (t, root) in enumerate(zip(counts, roots, strict=True)):
+            if rule is Rule.NADAM:
+                extras[at], gains[at] = (root * share for share in _nesterov(optimizer, t))
+            else:
+                gains[at] = root / (1 - beta1**t)
+    elif rule is Rule.LARS:
+        names = (optimizer.idx2name.get(index, str(index)) for index in indices)
+        extras = [not name.endswith(("gamma", "beta", "bias")) for name in names]
+    return [lrs, wds, gains, floors, extras]
 
 
-def update_fused(optimizer: Any, updates: list[Update], needs_master: bool) -> list[Update]:
+def _nesterov(nadam: Any, count: int) -> tuple[float, float]:
+    """The shares of the gradient and of its mean. As in stock, each tensor moves m_schedule."""
+    now, then = (
+        nadam.beta1 * (1 - 0.5 * 0.96 ** (t * nadam.schedule_decay)) for t in (count, count + 1)
+    )
+    nadam.m_schedule *= now
+    return (1 - now) / (1 - nadam.m_schedule), then / (1 - nadam.m_schedule * then)
+
+
+def update_fused(
+    optimizer: Any, kernel: Kernel | None, updates: list[Update], needs_master: bool
+) -> list[Update]:
     """Makes the updates that the native core can take, in one engine call.
 
     Returns the others, which it has settled before it wrote anything.
     """
-    kernel = KERNELS[type(optimizer).__name__](optimizer)
-    library = loader.library()
+    library = None if kernel is None else connected()
     if kernel is None or library is None:
         for update in updates:
-            settle(update, needs_master)
+            settle(optimizer, update, needs_master)
         return updates
-
-    def select() -> tuple[FusedStep, list[bool]]:
-        step = FusedStep(library, [_row(update) for update in updates])
-        return step, step.keep_fitting(kernel.state_count, needs_master)
-
-    step, fits = select()
-    if not all(fits):
-        for update, fit in zip(updates, fits, strict=True):
-            if not fit:
-                settle(update, needs_master)
-        step, fits = select()
-    if any(fits):
-        indices = [update.key for update, fit in zip(updates, fits, strict=True) if fit]
-        _push(optimizer, kernel, step, indices)
-    return [update for update, fit in zip(updates, fits, strict=True) if not fit]
+    rescale = optimizer.rescale_grad
+    # BERTAdam's own update leaves an array there.
+    rescale = rescale.asscalar() if isinstance(rescale, nd.NDArray) else rescale
+    settings = Settings(
+        kernel.rule, kernel.absent_rows, rescale, limit(optimizer.clip_gradient), **kernel.settings
+    )
+    for is_last_try in False, True:
+        rows = [_row(optimizer, update) for update in updates]
+        step = FusedStep(library, settings, rows)
+        unfit = step.keep_fitting(kernel.state_count, needs_master)
+        if is_last_try or not unfit:
+            break
+        for at in unfit:
+            settle(optimizer, updates[at], needs_master)
+    left = set(unfit)
+    taken = [at for at in range(len(updates)) if at not in left]
+    if taken:
+        rates = _rates(optimizer, kernel, [updates[at].name for at in taken])
+        if kernel.rule is Rule.LARS and optimizer.momentum_correction and optimizer.last_lr != 0:
+            settings.momentum *= optimizer.cur_lr / optimizer.last_lr
+        step.push(rates)
+        if optimizer._storage is not None:
+            for at in taken:
+                updates[at].state.key = rows[at][-1]
+    return [updates[at] for at in unfit]

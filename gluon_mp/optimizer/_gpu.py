@@ -30,7 +30,7 @@ def update_in_groups(
         fits = all(dtype_of(x) == dtype and x.stype == "default" for x in (weight, grad))
         # The stock methods expect a master exactly when the flag is set.
         if fits and (state.master is None or optimizer.multi_precision):
-            if state.master is not None:
+            if isinstance(state.master, mx.nd.NDArray):
                 refresh_master(state.master, classic(weight))
             groups[dtype].append(
                 (index, classic(weight), classic(grad), as_stock(optimizer, state))

@@ -1,5 +1,6 @@
-"""Float32 master weights for any optimizer."""
+"""Master weights, and compact storage, for any optimizer."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 import mxnet as mx
 from mxnet import autograd, nd
 
-from .._dtypes import HALVES
+from .._dtypes import FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of, is_gpu
 from .._mxnet.optimizers import begin_call
 from .._policy.levels import active_policy
 from .._runtime.half_parameters import copy_as
 from .._warnings import warn_once
 from . import _gpu
-from ._fused import KERNELS, update_fused
-from ._state import State, Update, classic, refresh_master, round_into, settle, widened
+from . import _storage as storing
+from ._fused import update_fused
+from ._kinds import Kind, kind_of
+from ._state import State, Update, classic, widened
 from ._stock_states import adopt, blank_state, users_method
 
 _METHODS = ("create_state_multi_precision", "update_multi_precision")
@@ -24,81 +27,127 @@ _OWN_THEIR_GRADIENT = (mx.optimizer.AdaDelta, mx.optimizer.LBSGD)
 # Stock's Updater hands over this many tensors in a call. It is the most that stock SGD can take.
 _TENSORS_PER_CALL = 60
 
-#: The classes of this package. A subclass of one may compute anything, so it is never fused.
-BUILT_IN: set[type] = set()
-#: The class that `with_masters` gives to an instance of each class.
-SUBCLASSES: dict[type, type] = {}
-
 
 class MultiPrecisionMixin:
-    """Gives an `mx.optimizer.Optimizer` float32 masters for float16 and bfloat16 weights.
+    """Gives an `mx.optimizer.Optimizer` masters for float16 and bfloat16 weights.
 
     Name it as a base beside the optimizer's own, and write `create_state` and `update` for float32.
     Masters are kept when the optimizer is given `multi_precision=True`, and at opt level O2.
+
+    Args:
+        master: What a 16-bit weight has beside it: "float32", a copy in 4 bytes; "split", the 2
+            bytes that bfloat16 lacks; "compact", 1 byte; or "stochastic", nothing, with unbiased
+            rounding. The last three need no `multi_precision`, and a CPU.
+        state_dtype: How the moments of a known optimizer are stored: "float32", "bfloat16" or
+            "int8". Tensors of fewer than 4,096 elements keep float32.
 
     Example:
         class SignDescent(MultiPrecisionMixin, mx.optimizer.Optimizer):
             def update(self, index, weight, grad, state):
                 weight -= self.learning_rate * grad.sign()
 
-        trainer = gluon_mp.Trainer(params, SignDescent(multi_precision=True))
+        trainer = gluon_mp.Trainer(params, SignDescent(master="compact"))
     """
 
     _gradient_factor = 1.0
+    #: None for float32 throughout.
+    _storage: storing.Storage | None = None
+    #: The class whose instances `with_masters` gives this class, if any.
+    _stands_for: type | None = None
+    _kind: Kind | None = None
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls: Any, stands_for: type | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        cls._stands_for, cls._kind = stands_for, stands_for and kind_of(stands_for)
         # Named after the optimizer among the bases, the mixin would otherwise do nothing.
         for name in _METHODS:
             if not issubclass(next(c for c in cls.__mro__ if name in vars(c)), MultiPrecisionMixin):
                 setattr(cls, name, getattr(MultiPrecisionMixin, name))
+        if MultiPrecisionMixin in cls.__bases__[1:]:
+            cls.__init__ = _taking_storage(cls.__init__)
+
+    def __init__(
+        self, *args: Any, master: str = FLOAT32, state_dtype: Any = FLOAT32, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        storing.set_storage(self, master, state_dtype)
+        _ask_for_lists(self)
 
     def create_state_multi_precision(self: Any, index: Any, weight: nd.NDArray) -> State:
-        """A `master`, which is float32 or None, and the `inner` state of a float32 weight."""
+        """Makes what `update_multi_precision` needs for one weight.
+
+        Args:
+            index: Names the weight in every later call.
+            weight: An array of any floating dtype.
+
+        Returns:
+            An object whose `master` is a float32 array or None, and whose `inner` is the state of
+            a float32 weight. What `master=` and `state_dtype=` store otherwise is opaque.
+        """
+        if self._storage is not None:
+            storing.refuse_impossible(self._storage, weight)
         wide = widened(weight)
-        inner = blank_state(self, index, wide)
-        if dtype_of(weight) not in HALVES:
-            return State(None, inner)
-        if _keeps_masters(self):
-            return State(wide, inner)
-        policy = active_policy()
-        if policy is None or policy.parameter_dtype not in HALVES:
-            warn_once(
-                "16-bit weights are updated without float32 masters, so small updates are lost. "
-                "Pass multi_precision=True to the optimizer."
-            )
-        return State(None, inner)
+        state = State(None, blank_state(self, index, wide))
+        if dtype_of(weight) in HALVES and (self._storage or storing.Storage()).master == FLOAT32:
+            if keeps_masters(self):
+                state.master = wide
+            else:
+                _warn_of_lost_updates()
+        if self._storage is not None:
+            storing.settle(self, Update(index, weight, weight, state), keeps_masters(self))
+            weight.wait_to_read()
+        return state
 
     def update_multi_precision(self: Any, index: Any, weight: Any, grad: Any, state: Any) -> None:
         """Updates one weight, or a list of them, in float32 and rounds the result once.
 
-        The dtypes of weights and gradients may be mixed. No gradient is changed.
+        Args:
+            index: What `create_state_multi_precision` was given. If it is a list, so are the rest.
+            weight: The array to update. Dtypes may be mixed.
+            grad: Its gradient, in any floating dtype, dense or row-sparse. It is not changed.
+            state: The result of `create_state_multi_precision`, or a stock optimizer's state.
         """
         updates = _updates(self, index, weight, grad, state)
         if not updates:
             return
-        device, masters = updates[0].weight.context, _keeps_masters(self)
-        before_each = begin_call(self, [update.key for update in updates], device)
-        if _is_fused(self) and not is_gpu(device):
-            updates = update_fused(self, updates, masters)
-        else:
-            for update in updates:
-                settle(update, masters)
+        device, masters = updates[0].weight.context, keeps_masters(self)
+        before_each = begin_call(self, [update.name for update in updates], device)
+        make_kernel = self._kind and self._kind.kernel
+        kernel = make_kernel(self) if make_kernel and not is_gpu(device) else None
+        updates = update_fused(self, kernel, updates, masters)
         if not updates:
             return
         with autograd.pause():
-            if _is_fused(self) and is_gpu(device):
+            if make_kernel and is_gpu(device):
                 updates = _gpu.update_in_groups(self, updates, before_each)
             _update_portably(self, updates, before_each)
 
 
-def _keeps_masters(optimizer: Any) -> bool:
+def _taking_storage(construct: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(construct)
+    def wrapper(
+        self: Any, *args: Any, master: str = FLOAT32, state_dtype: Any = FLOAT32, **kwargs: Any
+    ) -> None:
+        construct(self, *args, **kwargs)
+        storing.set_storage(self, master, state_dtype)
+
+    return wrapper
+
+
+def keeps_masters(optimizer: Any) -> bool:
+    if optimizer.multi_precision or (optimizer._storage and optimizer._storage.master != FLOAT32):
+        return True
     policy = active_policy()
-    return bool(optimizer.multi_precision or (policy and policy.master_weights))
+    return policy is not None and policy.master_weights
 
 
-def _is_fused(optimizer: Any) -> bool:
-    return type(optimizer) in BUILT_IN and type(optimizer).__name__ in KERNELS
+def _warn_of_lost_updates() -> None:
+    policy = active_policy()
+    if policy is None or policy.parameter_dtype not in HALVES:
+        warn_once(
+            "16-bit weights are updated without float32 masters, so small updates are lost. "
+            "Pass multi_precision=True to the optimizer."
+        )
 
 
 def _updates(optimizer: Any, indices: Any, weights: Any, grads: Any, states: Any) -> list[Update]:
@@ -125,35 +174,34 @@ def _updates(optimizer: Any, indices: Any, weights: Any, grads: Any, states: Any
 def _update_portably(
     optimizer: Any, updates: list[Update], before_each: Callable[[], None]
 ) -> None:
-    """Widens, runs the optimizer's own float32 update, and rounds."""
+    """Widens, runs the optimizer's own float32 update, and stores."""
     users = users_method(optimizer, "update_multi_precision")
+    is_known = optimizer._kind is not None
     # An optimizer that asks Updater for lists may take nothing else. Stock's take single items too,
     # and the `update` of their subclasses is written for those.
     is_stock_kind = isinstance(optimizer, mx.optimizer.SGD | mx.optimizer.LARS | mx.optimizer.LAMB)
-    takes_single = type(optimizer) in BUILT_IN or (is_stock_kind and users is None)
+    takes_single = users is None and (is_known or is_stock_kind)
     size = 0 if takes_single else getattr(optimizer, "aggregate_num", 0)
-    shares_gradient = type(optimizer) in BUILT_IN and not isinstance(optimizer, _OWN_THEIR_GRADIENT)
+    shares_gradient = is_known and not isinstance(optimizer, _OWN_THEIR_GRADIENT)
 
     def in_float32(update: Update) -> tuple[Any, nd.NDArray, nd.NDArray, Any]:
         index, weight, grad, state = update
-        if state.master is not None:
-            refresh_master(state.master, classic(weight))
-        wide = widened(weight) if state.master is None else state.master
+        wide = storing.float32_weight(weight, state.master)
         grad = classic(grad)
         if not (shares_gradient and dtype_of(grad) == dtype_of(wide)):
             grad = copy_as(grad, dtype_of(wide))
         if optimizer._gradient_factor != 1:
             grad *= optimizer._gradient_factor
-        return index, wide, grad, state.inner
+        return index, wide, grad, storing.float32_moments(state.inner)
 
     for start in range(0, len(updates), size or 1):
         part = updates[start : start + (size or 1)]
+        keys = [storing.next_key(optimizer, update) for update in part]
         calls = [in_float32(update) for update in part]
         before_each()
         (users or optimizer.update)(*(map(list, zip(*calls, strict=True)) if size else calls[0]))
-        for (_, weight, _, _), (_, wide, _, _) in zip(part, calls, strict=True):
-            if dtype_of(weight) in HALVES:
-                round_into(classic(weight), wide)
+        for update, key, (_, wide, _, moments) in zip(part, keys, calls, strict=True):
+            storing.store(update, key, wide, moments)
 
 
 @contextmanager
@@ -163,7 +211,7 @@ def scaling_gradients(optimizer: Any, factor: float) -> Iterator[None]:
     `rescale_grad` does that for free, but LBSGD reads and sums gradients before it applies it, and
     a user's optimizer may do anything.
     """
-    is_free = type(optimizer) in BUILT_IN and not isinstance(optimizer, mx.optimizer.LBSGD)
+    is_free = optimizer._kind is not None and not isinstance(optimizer, mx.optimizer.LBSGD)
     name = "rescale_grad" if is_free else "_gradient_factor"
     before = getattr(optimizer, name)
     setattr(optimizer, name, before * factor)
@@ -173,24 +221,26 @@ def scaling_gradients(optimizer: Any, factor: float) -> Iterator[None]:
         setattr(optimizer, name, before)
 
 
-def ask_for_lists(optimizer: Any) -> None:
+def _ask_for_lists(optimizer: Any) -> None:
     """Makes stock's Updater call a fused optimizer with many tensors at a time."""
-    # LARS and LAMB already do, and their stock methods give the number a meaning of their own.
-    if _is_fused(optimizer) and not isinstance(optimizer, mx.optimizer.LARS | mx.optimizer.LAMB):
+    # Those with a number of their own, but for SGD, give it a meaning in their stock methods.
+    is_free = not optimizer.aggregate_num or isinstance(optimizer, mx.optimizer.SGD)
+    if optimizer._kind is not None and optimizer._kind.kernel is not None and is_free:
         optimizer._stock_aggregate_num = optimizer.aggregate_num
         optimizer.aggregate_num = _TENSORS_PER_CALL
 
 
-def _subclass_of(base: type) -> type:
-    if base not in SUBCLASSES:
+def _subclass_of(base: Any) -> type:
+    for known in base.__subclasses__():
+        if vars(known).get("_stands_for") is base:
+            return known
 
-        def reduce(self: Any, protocol: int) -> Any:
-            return _unpickle, (base,), self.__getstate__()
+    def reduce(self: Any, protocol: int) -> Any:
+        return _unpickle, (base,), self.__getstate__()
 
-        # A class that is made here has no importable name, so a pickle names its base.
-        members = {"__reduce_ex__": reduce, "__module__": __name__, "__doc__": base.__doc__}
-        SUBCLASSES[base] = type(base.__name__, (MultiPrecisionMixin, base), members)
-    return SUBCLASSES[base]
+    # A class that is made here has no importable name, so a pickle names its base.
+    members = {"__reduce_ex__": reduce, "__module__": __name__, "__doc__": base.__doc__}
+    return type(base.__name__, (MultiPrecisionMixin, base), members, stands_for=base)
 
 
 def _unpickle(base: type) -> Any:
@@ -204,5 +254,5 @@ def with_masters(optimizer: mx.optimizer.Optimizer) -> Any:
     if not isinstance(optimizer, mx.optimizer.Optimizer):
         raise TypeError(f"expected an instance of mx.optimizer.Optimizer, but got {optimizer!r}")
     optimizer.__class__ = _subclass_of(type(optimizer))
-    ask_for_lists(optimizer)
+    _ask_for_lists(optimizer)
     return optimizer

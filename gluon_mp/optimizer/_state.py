@@ -9,6 +9,7 @@ from mxnet import autograd, nd
 
 from .._dtypes import FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of
+from .._native.packing import Packed
 from .._runtime.casts import convert
 from .._runtime.half_parameters import copy_as
 
@@ -16,14 +17,18 @@ from .._runtime.half_parameters import copy_as
 # Saved optimizer states are pickles that name this class, so it can neither move nor be renamed.
 @dataclass(eq=False)
 class State:
-    """The float32 master of a 16-bit weight, or None, and the optimizer's single-precision state.
+    """The master of a 16-bit weight, or None, and the state that a float32 weight would have.
 
     It is no tuple, which `Updater` would rebuild without its names, and which could neither be told
     from a stock state nor gain a master when it is loaded beside a 16-bit weight.
     """
 
-    master: nd.NDArray | None
+    master: nd.NDArray | Packed | None
     inner: Any
+    #: The optimizer's storage when these arrays were last fitted to it.
+    storage: Any = None
+    #: What chose the random numbers of the last update, if its storage drew any.
+    key: int | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.master, self.inner))
@@ -32,7 +37,8 @@ class State:
 class Update(NamedTuple):
     """One weight's share of a step."""
 
-    key: Any
+    #: The index by which the optimizer knows the weight.
+    name: Any
     weight: nd.NDArray
     grad: nd.NDArray
     state: State
@@ -68,31 +74,6 @@ def widened(weight: nd.NDArray) -> nd.NDArray:
         return classic(weight)
     with autograd.pause():
         return copy_as(classic(weight), FLOAT32)
-
-
-def settle(update: Update, needs_master: bool) -> None:
-    """Checks an update, and fits its state to a weight that has been cast, moved or loaded."""
-    index, weight, grad, state = update
-    for name, array in (("gradient", grad), ("master", state.master)):
-        if array is not None and array.shape != weight.shape:
-            raise ValueError(
-                f"weight {index!r} has shape {weight.shape}, but its {name} has {array.shape}; "
-                "pass each weight its own gradient and state"
-            )
-    state.master, state.inner = _moved((state.master, state.inner), weight.context)
-    if dtype_of(weight) not in HALVES:
-        state.master = None
-    elif needs_master and state.master is None:
-        state.master = widened(weight)
-
-
-def _moved(state: Any, ctx: mx.Context) -> Any:
-    """`state` with each of its arrays on `ctx`."""
-    if isinstance(state, nd.NDArray):
-        return state.as_in_context(ctx)
-    if type(state) in (tuple, list):
-        return type(state)(_moved(part, ctx) for part in state)
-    return state
 
 
 def refresh_master(master: nd.NDArray, weight: nd.NDArray) -> None:

@@ -105,7 +105,8 @@ def without_mixin(optimizer: Any) -> Any:
     vars(twin).pop("_gluon_mp_notes", None)
     if plain is not mx.optimizer.Optimizer and all(map(_is_ours, ours)):
         twin.__class__ = plain
-        vars(twin).pop("_gradient_factor", None)
+        for name in "_gradient_factor", "_storage":
+            vars(twin).pop(name, None)
         twin.aggregate_num = vars(twin).pop("_stock_aggregate_num", twin.aggregate_num)
     return twin
 
@@ -114,7 +115,7 @@ def for_servers(optimizer: Any) -> Any:
     """A server runs inside `import mxnet`, and cannot import gluon_mp."""
     plain = without_mixin(optimizer)
     raises = isinstance(plain, mx.optimizer.DCASGD) and plain.momentum
-    if raises or type(plain) is type(optimizer):
+    if raises or optimizer._storage or type(plain) is type(optimizer):
         raise ValueError(
             f"a kvstore server cannot run this {type(optimizer).__name__}, which needs gluon_mp; "
             "use a stock optimizer, or kvstore='dist_sync' with update_on_kvstore=False"

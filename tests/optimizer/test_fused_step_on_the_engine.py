@@ -64,7 +64,7 @@ def test_a_stock_trainer_makes_few_engine_calls(monkeypatch):
     sizes = []
     monkeypatch.setattr(
         "gluon_mp._native.fused_step.FusedStep.push",
-        lambda self, _, rates: sizes.append(len(rates[0])),
+        lambda self, rates: sizes.append(len(rates[0])),
     )
     params = [mx.gluon.Parameter(f"w{i}", shape=1) for i in range(70)]
     for param in params:
@@ -120,7 +120,7 @@ def test_a_sum_is_finite_exactly_when_its_array_is(bad, dtype):
 
 
 def test_sums_refuse_what_the_core_cannot_read(monkeypatch):
-    with pytest.raises(ValueError, match="array 1 is float32 with row_sparse storage"):
-        sum_of_squares([nd.ones(2), nd.ones((2, 2)).tostype("row_sparse")])
+    with pytest.raises(ValueError, match="array 1 is float32 with csr storage"):
+        sum_of_squares([nd.ones(2), nd.ones((2, 2)).tostype("csr")])
     monkeypatch.setenv("GLUON_MP_NATIVE", "0")
     assert sum_of_squares([nd.ones(2)]) is None

@@ -33,8 +33,8 @@ OPTIONS = {
     "GroupAdaGrad": {"eps": [1e-5, 0.1], "wd": [0.0]},
 }
 SHARED = {"wd": [0.0, 0.1], "clip_gradient": [None, 0.3]}
-FUSED = ("SGD", "ccSGD", "NAG", "LARS", "LAMB", "Adam", "AdamW", "RMSProp")
-SPARSE = ("SGD", "LARS", "Adam", "AdamW", "AdaGrad", "Ftrl", "GroupAdaGrad", "RMSProp")
+FUSED = tuple(name for name in OPTIONS if name not in ("LBSGD", "SGLD", "GroupAdaGrad"))
+SPARSE = ("SGD", "NAG", "LARS", "Adam", "AdamW", "AdaGrad", "Ftrl", "GroupAdaGrad", "RMSProp")
 NAMES = {0: "a_weight", 1: "b_weight", 2: "c_weight", 3: "d_bias"}
 
 
@@ -66,9 +66,17 @@ class ReferenceDCASGD(mx.optimizer.DCASGD):
         return momentum, previous
 
 
+class ReferenceAdamax(mx.optimizer.Adamax):
+    """Stock's own arithmetic, with a start from which it does not divide 0 by 0."""
+
+    def create_state(self, index, weight):
+        mean, peak = super().create_state(index, weight)
+        return mean, peak + 1e-30
+
+
 def pair(name, **options):
     """Our optimizer and its reference, each with a schedule, multipliers and a rescaling."""
-    reference = {"AdamW": ReferenceAdamW, "DCASGD": ReferenceDCASGD}.get(name)
+    reference = globals().get(f"Reference{name}")
     for kind in getattr(ours, name), reference or mx.optimizer.Optimizer.opt_registry[name.lower()]:
         optimizer = kind(
             learning_rate=0.1,
@@ -146,15 +154,15 @@ def last_options(name):
 @pytest.mark.parametrize("name", FUSED)
 def test_fused_optimizers_follow_float32_under_every_option(name, lowering):
     for options in combinations(SHARED | OPTIONS[name]):
-        assert_follows(name, options, (*DTYPES, "bfloat16"))
+        # Stock Signum refuses this pair.
+        if not (options.get("wd_lh") and not options["momentum"]):
+            assert_follows(name, options, (*DTYPES, "bfloat16"))
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIONS if name not in FUSED])
 def test_other_optimizers_follow_float32_under_every_option(name):
     for options in combinations(SHARED | OPTIONS[name]):
-        # Stock Signum refuses this pair.
-        if not (options.get("wd_lh") and not options["momentum"]):
-            assert_follows(name, options, DTYPES)
+        assert_follows(name, options, DTYPES)
 
 
 @pytest.mark.parametrize("name", FUSED)
@@ -177,6 +185,14 @@ def test_weights_that_miss_steps_keep_their_own_counts(name, lowering):
 def test_sparse_gradients_beside_dense_ones(name, lowering):
     options = last_options(name) | ({"wd": 0.0} if name == "AdaGrad" else {})
     assert_follows(name, options, (*DTYPES, "bfloat16"), sparse=(0, 1, 2))
+
+
+@pytest.mark.parametrize("shape", [(700, 3), (9, 512), (5, 9001)])
+@pytest.mark.parametrize("momentum", [0.0, 0.9])
+@pytest.mark.parametrize("name", ["SGD", "NAG"])
+def test_sparse_rows_that_straddle_blocks_and_pieces(name, momentum, shape):
+    options = last_options(name) | {"momentum": momentum}
+    assert_follows(name, options, DTYPES, shape, sparse=(0, 1, 2))
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam"])

@@ -103,7 +103,7 @@ def test_a_record_with_wrong_values_never_half_loads(run, data):
 
 def test_a_foreign_file_is_refused_with_its_cause(run):
     run.net.save_parameters(str(run.file))
-    newer = run.good["checkpoint"].replace(b'"version":"1"', b'"version":"2"')
+    newer = run.good["checkpoint"].replace(b'"version":"2"', b'"version":"3"')
     for kind, content, cause in [
         ("checkpoint", run.file.read_bytes(), "load_parameters"),
         ("checkpoint", run.good["states"], "written by Trainer.save_states"),

@@ -11,7 +11,27 @@ namespace {
 struct Context {
   int device_type, device_id;
 };
-constexpr int kCpu = 1, kCpuPinned = 3, kCpuShared = 5, kDense = 0;
+constexpr int kCpu = 1, kCpuPinned = 3, kCpuShared = 5, kDense = 0, kRowSparse = 1;
+
+// The start of DLPack's DLManagedTensor. For a sparse array it describes the stored rows.
+struct Description {
+  void* data;
+  Context context;
+  int32_t rank, dtype;
+  const int64_t* shape;
+};
+
+// The start of NDArray::Chunk. The C API gives a sparse array's row numbers only as a copy, for
+// which it waits on the engine.
+struct Chunk {
+  struct Allocation {
+    void* data;
+    size_t bytes;
+    Context context;
+    int shared_process, shared_id;
+  } values;
+  const Allocation* indices;
+};
 
 // MXNet's entry points, in the order in which _mxnet/engine.py lists them.
 struct Api {
@@ -25,12 +45,32 @@ struct Api {
   int (*shape)(Handle, int*, const int64_t**);
   int (*storage_type)(Handle, int*);
   int (*context)(Handle, int*, int*);
+  int (*describe)(Handle, Description**);
+  int (*release_description)(Description*);
   // Null in an MXNet without oneDNN, whose arrays are always plain.
   void (*make_plain)(void* chunk);
 } mx;
 
 // An NDArray begins with the pointer to its storage, which its views share.
 void* chunk_of(Handle array) { return read<void*>(array); }
+
+Memory memory_of(Handle array) {
+  Memory memory;
+  int storage_type;
+  mx.storage_type(array, &storage_type);
+  if (storage_type == kDense) {
+    // Given a blocked array, mx.data would queue the reorder behind this job and wait for ever.
+    if (mx.make_plain) mx.make_plain(chunk_of(array));
+    mx.data(array, &memory.data);
+  } else if (Description* description; !mx.describe(array, &description)) {
+    if (description->rank > 0 && description->shape[0] > 0) {
+      const void* rows = read<Chunk>(chunk_of(array)).indices->data;
+      memory = {description->data, static_cast<const int64_t*>(rows), description->shape[0]};
+    }
+    mx.release_description(description);
+  }
+  return memory;
+}
 
 struct Job {
   // References of our own, since Python may drop its arrays before the engine gets here.
@@ -44,12 +84,9 @@ struct Job {
   }
 
   void run() const {
-    std::vector<void*> memory(arrays.size());
+    Memories memory(arrays.size());
     for (size_t i = 0; i < arrays.size(); ++i) {
-      if (!arrays[i]) continue;
-      // Given a blocked array, mx.data would queue the reorder behind this job and wait for ever.
-      if (mx.make_plain) mx.make_plain(chunk_of(arrays[i]));
-      mx.data(arrays[i], &memory[i]);
+      if (arrays[i]) memory[i] = memory_of(arrays[i]);
     }
     work(memory);
   }
@@ -63,8 +100,10 @@ int64_t Facts::size() const {
   return size;
 }
 
-bool Facts::fits() const {
-  return dense_on_cpu && (dtype == kF32 || dtype == kF16 || dtype == kBF16);
+int64_t Facts::row_size() const { return shape.empty() || !shape[0] ? 0 : size() / shape[0]; }
+
+bool Facts::is_readable() const {
+  return on_cpu && (dtype == kF32 || dtype == kF16 || dtype == kBF16);
 }
 
 Facts facts_of(Handle array) {
@@ -77,9 +116,9 @@ Facts facts_of(Handle array) {
     return facts;
   }
   facts.shape.assign(extents, extents + rank);
-  facts.dense_on_cpu =
-      storage_type == kDense &&
-      (device_type == kCpu || device_type == kCpuPinned || device_type == kCpuShared);
+  facts.sparse = storage_type == kRowSparse;
+  facts.on_cpu = (storage_type == kDense || facts.sparse) &&
+                 (device_type == kCpu || device_type == kCpuPinned || device_type == kCpuShared);
   return facts;
 }
 

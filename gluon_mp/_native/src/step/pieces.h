@@ -12,6 +12,8 @@ namespace gmp::step {
 struct Piece {
   size_t tensor;
   int64_t begin, size;
+
+  int64_t end() const { return begin + size; }
 };
 constexpr int64_t kPieceSize = 1 << 14;
 
@@ -24,7 +26,9 @@ inline void cut(size_t tensor, int64_t size, std::vector<Piece>& pieces) {
 // Calls f(index, piece) on all threads, in runs that are long enough for the prefetcher.
 template <class F>
 void for_pieces(const std::vector<Piece>& pieces, F&& f) {
-#pragma omp parallel for schedule(dynamic, 4) if (pieces.size() > 4)
+  int64_t size = 0;
+  for (size_t i = 0; i < pieces.size() && size <= 4 * kPieceSize; ++i) size += pieces[i].size;
+#pragma omp parallel for schedule(dynamic, 4) if (size > 4 * kPieceSize)
   for (size_t i = 0; i < pieces.size(); ++i) f(i, pieces[i]);
 }
 

@@ -1,98 +1,156 @@
-// The fused optimizer step: unscale, clip, update the master and round it into the weight.
-#include <type_traits>
+// The fused optimizer step. Block by block, in the cache, it widens a tensor's arrays to float32,
+// applies the rule, and stores them again.
 #include <unordered_set>
 
-#include "step/engine.h"
 #include "step/pieces.h"
 #include "step/rules.h"
-
-// Left to itself, the compiler calls a long lambda for each vector, at twice the cost.
-#define IN_LOOP __attribute__((always_inline))
+#include "step/stored.h"
 
 namespace gmp::step {
 namespace {
 
-// The arrays of one tensor, in the order in which Python lists them. The unused ones are null.
-enum Column { kWeight, kGradient, kMaster, kStates, kColumns = kStates + kMaxStates };
+enum Array { kWeight, kGradient, kMaster, kStates, kArrays = kStates + kMaxStates };
+
+// A tensor as Python lists it. The arrays that it does not have are null.
+struct Row {
+  engine::Handle arrays[kArrays];
+  // Of the master, and then of the states.
+  Form forms[8];
+  // Chooses the random numbers of this update.
+  uint64_t key;
+};
 
 struct Tensor {
+  Row row;
   Rates rates;
   int weight_dtype, gradient_dtype;
-  int64_t size;
+  // The width is that of a sparse gradient's rows, and 0 for a dense one.
+  int64_t size, width;
 };
 
-// One piece of a tensor, with its weight stored as W and its gradient as G.
-template <class W, class G>
-struct View {
-  W* weights;
-  const G* gradients;
-  float *masters, *states[kMaxStates];
+// Some values of a tensor in float32.
+struct Wide {
+  float* weights;
+  const float* gradients;
+  float* states[kMaxStates];
   int64_t size;
 
-  View(void* const* row, const Piece& piece)
-      : weights(static_cast<W*>(row[kWeight]) + piece.begin),
-        gradients(static_cast<G*>(row[kGradient]) + piece.begin),
-        size(piece.size) {
-    const auto floats = [&](void* p) { return p ? static_cast<float*>(p) + piece.begin : nullptr; };
-    masters = floats(row[kMaster]);
-    for (int k = 0; k < kMaxStates; ++k) states[k] = floats(row[kStates + k]);
-  }
-
-  GMP_INLINE bool has_master() const { return !std::is_same_v<W, float> && masters; }
-
-  // A weight that is not its rounded master was set from outside, and replaces that master.
-  GMP_INLINE Vec weight(int64_t i, int64_t n) const {
-    const Vec stored = load(weights + i, n);
-    if (!has_master()) return stored;
-    const Vec master = load(masters + i, n);
-    return rounded<W>(master) == stored ? master : stored;
-  }
-
-  // Replaces each weight with f(weight, gradient, three state slots). The rule reaches f by value,
-  // as do the pointers, so that no store can be taken to change them.
-  template <class F>
-  void update(float rescale, F f) const {
-    const View v = *this;
-    for_lanes(size, [v, rescale, f](int64_t i, int64_t n) IN_LOOP {
-      const auto slot = [&](int k) IN_LOOP { return Slot{v.states[k] + i, n}; };
-      const Vec w = f(v.weight(i, n), load(v.gradients + i, n) * rescale, slot);
-      if (v.has_master()) store(v.masters + i, w, n);
-      store(v.weights + i, w, n);
-    });
+  Wide part(int64_t offset, int64_t count) const {
+    Wide result{weights + offset, gradients + offset, {}, count};
+    for (int k = 0; k < kMaxStates; ++k)
+      result.states[k] = states[k] ? states[k] + offset : nullptr;
+    return result;
   }
 };
 
+// Which of a block's arrays a pass changes.
+enum Changes { kNothing = 0, kWeights = 1, kMoments = 2 };
+
+// Calls f(Wide) for the values of a piece that the gradient reaches.
 template <class F>
-void with_view(const Tensor& tensor, void* const* row, const Piece& piece, F&& f) {
-  with_type(tensor.weight_dtype, [&](auto w) {
-    with_type(tensor.gradient_dtype,
-              [&](auto g) { f(View<decltype(w), decltype(g)>(row, piece)); });
+void for_blocks(const Tensor& tensor, const engine::Memory* memory, const Piece& piece,
+                Absent absent, int changes, F f) {
+  const Form* forms = tensor.row.forms;
+  const StoredWeight weight{
+      memory[kWeight].data, tensor.weight_dtype, {memory[kMaster].data, forms[0]}};
+  const engine::Memory& gradient = memory[kGradient];
+  const int64_t width = tensor.width, *last = gradient.rows + gradient.row_count;
+  const int64_t* row = width ? std::lower_bound(gradient.rows, last, piece.begin / width) : nullptr;
+  Buffer weights, gradients, states[kMaxStates];
+  const auto fetch = [&](int64_t from, int64_t offset, int64_t count) {
+    with_type(tensor.gradient_dtype, [&](auto type) {
+      widen(static_cast<decltype(type)*>(gradient.data) + from, gradients.values + offset, count);
+    });
+  };
+  for (int64_t begin = piece.begin; begin < piece.end(); begin += kBlock) {
+    while (width && row < last && (*row + 1) * width <= begin) ++row;
+    if (width && absent == kLeftAlone) {
+      if (row == last || *row * width >= piece.end()) return;
+      begin = std::max(begin, *row * width / kBlock * kBlock);
+    }
+    const Span span{begin, std::min<int64_t>(kBlock, piece.end() - begin)};
+    Wide wide{weight.open(span, weights), gradients.values, {}, span.size};
+    const auto state = [&](int k) { return StoredState{memory[kStates + k].data, forms[1 + k]}; };
+    for (int k = 0; k < kMaxStates; ++k) wide.states[k] = state(k).open(span, states[k]);
+    if (width) {
+      if (absent == kZero) std::fill_n(gradients.values, kBlock, 0.f);
+      for (const int64_t* at = row; at < last && *at * width < begin + span.size; ++at) {
+        const int64_t first = std::max(*at * width, begin);
+        const int64_t count = std::min((*at + 1) * width, begin + span.size) - first;
+        if (count <= 0) continue;
+        fetch((at - gradient.rows - *at) * width + first, first - begin, count);
+        if (absent == kLeftAlone) f(wide.part(first - begin, count));
+      }
+    } else if (!gradient.data) {
+      wide.gradients = wide.weights;
+    } else if (tensor.gradient_dtype == kF32) {
+      wide.gradients = static_cast<float*>(gradient.data) + begin;
+    } else {
+      fetch(begin, 0, span.size);
+    }
+    if (!width || absent == kZero) f(wide);
+    const auto noise = [&](int array) { return Noise::of(tensor.row.key, span.number(), array); };
+    if (changes & kWeights) weight.close(span, wide.weights, noise(0));
+    for (int k = 0; k < kMaxStates && (changes & kMoments); ++k)
+      state(k).close(span, wide.states[k], noise(1 + k));
+  }
+}
+
+// Replaces each weight with f(rules, weight, gradient, state slots). All reaches the loop by value,
+// so that no store can be taken to change it.
+template <class F>
+void each(const Rules& rules, const Wide& wide, F f) {
+  for_lanes(wide.size, [r = rules, v = wide, f](int64_t i, int64_t n) GMP_LAMBDA {
+    const auto slot = [&](int k) GMP_LAMBDA { return Slot{v.states[k] + i, n}; };
+    store(v.weights + i, f(r, load(v.weights + i, n), load(v.gradients + i, n) * r.rescale, slot),
+          n);
   });
 }
 
-template <class V>
-void apply(const Rules r, const V& view) {
-  const auto each = [&](auto f) { view.update(r.rescale, f); };
-  if (!view.states[0]) return each([r](Vec w, Vec g, auto) IN_LOOP { return w + r.descent(w, g); });
-  switch (r.rule) {
+#define RULE(expression) \
+  each(rules, wide, [](const Rules& r, Vec w, Vec g, auto s) GMP_LAMBDA { return expression; })
+
+void apply(const Rules& rules, const Wide& wide) {
+  const bool has_state = wide.states[0];
+  switch (rules.rule) {
     case kSgd:
     case kLars:
-      return each([r](Vec w, Vec g, auto s) IN_LOOP { return r.sgd(w, g, s(0)); });
+      return has_state ? RULE(r.sgd(w, g, s(0))) : RULE(w + r.descent(w, g));
     case kNag:
-      return each([r](Vec w, Vec g, auto s) IN_LOOP { return r.nag(w, g, s(0)); });
+      return has_state ? RULE(r.nag(w, g, s(0))) : RULE(w + r.descent(w, g));
     case kAdam:
-      return each([r](Vec w, Vec g, auto s) IN_LOOP { return r.adam(w, g, s(0), s(1)); });
+      return RULE(r.adam(w, g, s(0), s(1)));
     case kAdamW:
-      return each([r](Vec w, Vec g, auto s) IN_LOOP { return r.adamw(w, g, s(0), s(1)); });
+      return RULE(r.adamw(w, g, s(0), s(1)));
     case kRmsProp:
-      return each([r](Vec w, Vec g, auto s) IN_LOOP { return r.rmsprop(w, g, s(0)); });
+      return RULE(r.rmsprop(w, g, s(0)));
     case kCenteredRmsProp:
-      return each([r](Vec w, Vec g, auto s)
-                      IN_LOOP { return r.centered_rmsprop(w, g, s(0), s(1), s(2)); });
+      return RULE(r.centered_rmsprop(w, g, s(0), s(1), s(2)));
     case kLamb:
       // The first pass has advanced the moments. Deriving the update again saves storing it.
-      return each([r](Vec w, Vec, auto s) IN_LOOP {
-        return w - r.lr * (r.direction(s(0).get(), s(1).get()) + r.wd * w);
+      return RULE(w - r.lr * (r.direction(s(0).get(), s(1).get()) + r.wd * w));
+    case kSignum:
+      return has_state ? RULE(r.signum(w, g, s(0))) : RULE(r.sign_sgd(w, g));
+    case kFtml:
+      return RULE(r.ftml(w, g, s(0), s(1), s(2)));
+    case kDcasgd:
+      return wide.states[1] ? RULE(r.dcasgd(w, g, s(0), s(1)))
+                            : RULE(w + r.compensated(w, g, s(0)));
+    case kAdaGrad:
+      return RULE(r.adagrad(w, g, s(0)));
+    case kAdaDelta:
+      return RULE(r.adadelta(w, g, s(0), s(1)));
+    case kFtrl:
+      return RULE(r.ftrl(w, g, s(0), s(1)));
+    case kAdamax:
+      return RULE(r.adamax(w, g, s(0), s(1)));
+    case kNadam:
+      return RULE(r.nadam(w, g, s(0), s(1)));
+    case kAverage:
+      return for_lanes(wide.size, [v = wide, share = rules.strength](int64_t i, int64_t n) {
+        const Slot mean{v.states[0] + i, n};
+        const Vec w = load(v.weights + i, n);
+        mean.set(share == 1 ? w : mean.get() + share * (w - mean.get()));
       });
   }
 }
@@ -102,30 +160,32 @@ struct Squares {
 };
 
 // The first pass of LARS and LAMB.
-template <class V>
-Squares measure(const Rules r, const V view) {
+Squares measure(const Rules& rules, Tensor tensor, const engine::Memory* memory,
+                const Piece& piece) {
   SquareSum<float> weights, updates;
-  if (r.rule == kLars) {
-    if (!r.layerwise) return {};
-    for_lanes(view.size, [&](int64_t i, int64_t n) IN_LOOP { weights.add(i, view.weight(i, n)); });
-    return {weights.total(), sum_of_squares(view.gradients, view.size)};
+  if (rules.rule == kLars) {
+    if (!rules.extra) return {};
+    const engine::Memory weight_alone[kArrays] = {memory[kWeight], {}, memory[kMaster]};
+    std::fill_n(tensor.row.forms + 1, kMaxStates, kFloat32);
+    for_blocks(tensor, weight_alone, piece, kZero, kNothing, [&](const Wide v) {
+      for_lanes(v.size, [&, v](int64_t i, int64_t n) { weights.add(i, load(v.weights + i, n)); });
+    });
+    return {weights.total(), sum_of_squares(memory[kGradient].data, tensor.gradient_dtype, piece)};
   }
-  for_lanes(view.size, [&](int64_t i, int64_t n) IN_LOOP {
-    const Vec w = view.weight(i, n), g = r.clipped(load(view.gradients + i, n) * r.rescale);
-    const Vec u = r.adapt(g, {view.states[0] + i, n}, {view.states[1] + i, n}) + r.wd * w;
-    // Without an epsilon the lanes past the end hold 0 / 0.
-    weights.add(i, w), updates.add(i, n < kLanes ? (lane_numbers() < int32_t(n) ? u : Vec{}) : u);
+  for_blocks(tensor, memory, piece, kZero, kMoments, [&](const Wide v) {
+    for_lanes(v.size, [&, v, r = rules](int64_t i, int64_t n) {
+      const Vec w = load(v.weights + i, n), g = r.clipped(load(v.gradients + i, n) * r.rescale);
+      const Vec u = r.adapt(g, {v.states[0] + i, n}, {v.states[1] + i, n}) + r.wd * w;
+      weights.add(i, w), updates.add(i, u);
+    });
   });
   return {weights.total(), updates.total()};
 }
 
-void run(const Settings& settings, std::vector<Tensor> tensors, const std::vector<void*>& memory) {
-  const auto visit = [&](const Piece& piece, auto f) {
-    const Tensor& tensor = tensors[piece.tensor];
-    with_view(tensor, &memory[piece.tensor * kColumns], piece,
-              [&](auto view) { f(Rules{settings, tensor.rates}, view); });
-  };
-  const bool needs_norms = settings.rule == kLars || settings.rule == kLamb;
+void run(const Settings& settings, std::vector<Tensor> tensors, const engine::Memories& memory) {
+  const Rule rule = settings.rule;
+  const bool needs_norms = rule == kLars || rule == kLamb;
+  const int changes = rule == kLamb ? kWeights : rule == kAverage ? kMoments : kWeights | kMoments;
   // Two passes go over a few tensors at a time, so that the second finds them in the cache.
   constexpr size_t kPiecesInCache = 32;
   for (size_t first = 0, end = 0; first < tensors.size(); first = end) {
@@ -136,7 +196,9 @@ void run(const Settings& settings, std::vector<Tensor> tensors, const std::vecto
     if (needs_norms) {
       std::vector<Squares> parts(pieces.size()), totals(end - first);
       for_pieces(pieces, [&](size_t i, const Piece& piece) {
-        visit(piece, [&](const Rules& rules, auto view) { parts[i] = measure(rules, view); });
+        const Tensor& tensor = tensors[piece.tensor];
+        parts[i] =
+            measure({settings, tensor.rates}, tensor, &memory[piece.tensor * kArrays], piece);
       });
       for (size_t i = 0; i < pieces.size(); ++i) {
         totals[pieces[i].tensor - first].weight += parts[i].weight;
@@ -149,51 +211,69 @@ void run(const Settings& settings, std::vector<Tensor> tensors, const std::vecto
       }
     }
     for_pieces(pieces, [&](size_t, const Piece& piece) {
-      visit(piece, [](const Rules& rules, auto view) { apply(rules, view); });
+      const Tensor& tensor = tensors[piece.tensor];
+      const Rules rules{settings, tensor.rates};
+      for_blocks(tensor, &memory[piece.tensor * kArrays], piece, settings.absent_rows, changes,
+                 [&](const Wide& wide) { apply(rules, wide); });
     });
   }
 }
 
-bool fits(const engine::Handle* row, int state_count, bool needs_master) {
-  const engine::Facts weight = engine::facts_of(row[kWeight]);
-  const engine::Facts gradient = engine::facts_of(row[kGradient]);
-  if (!weight.fits() || !gradient.fits() || gradient.shape != weight.shape) return false;
-  const bool half = weight.dtype != kF32;
-  if (row[kMaster] ? !half : half && needs_master) return false;
-  for (int column = kMaster; column < kColumns; ++column) {
-    if (column >= kStates && (column < kStates + state_count) != bool(row[column])) return false;
-    if (!row[column]) continue;
-    const engine::Facts facts = engine::facts_of(row[column]);
-    if (!facts.fits() || facts.dtype != kF32 || facts.shape != weight.shape) return false;
+bool fits(const Settings& settings, const Row& row, int state_count, bool needs_master) {
+  const engine::Facts weight = engine::facts_of(row.arrays[kWeight]);
+  if (!weight.fits()) return false;
+  if (settings.rule != kAverage) {
+    const engine::Facts gradient = engine::facts_of(row.arrays[kGradient]);
+    if (!gradient.is_readable() || gradient.shape != weight.shape) return false;
+    if (gradient.sparse && settings.absent_rows == kUnsupported) return false;
+  }
+  const Form master = row.forms[0];
+  if (row.arrays[kMaster]) {
+    if (!suits(master, weight.dtype) || !holds(row.arrays[kMaster], master, weight)) return false;
+  } else if (master != kStochastic &&
+             (master != kFloat32 || (needs_master && weight.dtype != kF32))) {
+    return false;
+  }
+  for (int k = 0; k < kMaxStates; ++k) {
+    const engine::Handle state = row.arrays[kStates + k];
+    if (k < state_count ? !holds(state, row.forms[1 + k], weight) : bool(state)) return false;
   }
   return true;
 }
 
 }  // namespace
 
-// Marks each of `count` rows of handles that gmp_step can take.
-GMP_EXPORT void gmp_step_check(const engine::Handle* rows, int count, int state_count,
-                               bool needs_master, bool* accepted) {
+// Marks each of `count` rows that gmp_step can take, and returns how many it cannot.
+GMP_EXPORT int gmp_step_check(const Settings* settings, const Row* rows, int count, int state_count,
+                              bool needs_master, bool* accepted) {
   // Two updates of one weight cannot run side by side.
   std::unordered_set<engine::Handle> weights(count);
   for (int i = 0; i < count; ++i) {
-    const engine::Handle* row = rows + i * kColumns;
-    accepted[i] = weights.insert(row[kWeight]).second && fits(row, state_count, needs_master);
+    accepted[i] = weights.insert(rows[i].arrays[kWeight]).second &&
+                  fits(*settings, rows[i], state_count, needs_master);
   }
+  return std::count(accepted, accepted + count, false);
 }
 
-// Queues one step over `count` accepted rows. Returns MXNet's status code.
-GMP_EXPORT int gmp_step(const Settings* settings, const engine::Handle* rows, const Rates* rates,
-                        int count) {
+// Queues one step over `count` accepted rows. `rates` has a row of `count` for each member of
+// Rates. Returns MXNet's status code.
+GMP_EXPORT int gmp_step(const Settings* settings, const Row* rows, const float* rates, int count) {
   std::vector<Tensor> tensors;
+  std::vector<engine::Handle> arrays;
   for (int i = 0; i < count; ++i) {
-    const engine::Facts weight = engine::facts_of(rows[i * kColumns + kWeight]);
-    const engine::Facts gradient = engine::facts_of(rows[i * kColumns + kGradient]);
-    tensors.push_back({rates[i], weight.dtype, gradient.dtype, weight.size()});
+    const engine::Facts weight = engine::facts_of(rows[i].arrays[kWeight]);
+    const engine::Facts gradient = engine::facts_of(rows[i].arrays[kGradient]);
+    const auto rate = [&](int member) { return rates[member * count + i]; };
+    tensors.push_back({rows[i],
+                       {rate(0), rate(1), rate(2), rate(3), rate(4)},
+                       weight.dtype,
+                       gradient.dtype,
+                       weight.size(),
+                       gradient.sparse ? gradient.row_size() : 0});
+    arrays.insert(arrays.end(), rows[i].arrays, rows[i].arrays + kArrays);
   }
-  return engine::push("gluon_mp_step", engine::facts_of(rows[kWeight]).device_id,
-                      {rows, rows + count * kColumns},
-                      [shared = *settings, tensors](const std::vector<void*>& memory) {
+  return engine::push("gluon_mp_step", engine::facts_of(arrays[kWeight]).device_id, arrays,
+                      [shared = *settings, tensors](const engine::Memories& memory) {
                         run(shared, tensors, memory);
                       });
 }

@@ -1,0 +1,122 @@
+// A tensor's weight and states as they are stored. Each gives a block in float32, and takes it
+// back.
+#pragma once
+
+#include "step/engine.h"
+#include "step/forms.h"
+
+namespace gmp::step {
+
+// Values [begin, begin + size) of a tensor, where begin is a multiple of kBlock.
+struct Span {
+  int64_t begin, size;
+
+  int64_t number() const { return begin / kBlock; }
+};
+
+struct alignas(64) Buffer {
+  float values[kBlock];
+
+  // The forms work on whole blocks.
+  float* padded(Span span) {
+    std::fill(values + span.size, values + kBlock, 0.f);
+    return values;
+  }
+};
+
+template <class T>
+void widen(const T* from, float* to, int64_t size) {
+  for_lanes(size, [=](int64_t i, int64_t n) { store(to + i, load(from + i, n), n); });
+}
+
+// Whether an array can hold `form` for a weight.
+inline bool holds(engine::Handle array, Form form, const engine::Facts& weight) {
+  const engine::Facts facts = engine::facts_of(array);
+  if (form == kFloat32) return facts.fits() && facts.dtype == kF32 && facts.shape == weight.shape;
+  const int64_t blocks = (weight.size() + kBlock - 1) / kBlock;
+  return facts.on_cpu && !facts.sparse && facts.dtype == engine::kInt32 &&
+         facts.size() == blocks * words_in_block(form);
+}
+
+inline bool suits(Form master, int weight_dtype) {
+  if (master == kSplit || master == kCompactBF16) return weight_dtype == kBF16;
+  return master == kCompactF16 ? weight_dtype == kF16 : weight_dtype != kF32;
+}
+
+struct StoredState {
+  void* data;
+  Form form;
+
+  uint32_t* words(Span span) const {
+    return static_cast<uint32_t*>(data) + span.number() * words_in_block(form);
+  }
+  // Float32 is worked on where it lies.
+  float* open(Span span, Buffer& buffer) const {
+    if (form == kFloat32) return data ? static_cast<float*>(data) + span.begin : nullptr;
+    return widen_moment(form, words(span), buffer.values), buffer.values;
+  }
+  void close(Span span, const float* values, Noise noise) const {
+    if (form != kFloat32) narrow_moment(form, words(span), values, noise);
+  }
+};
+
+struct StoredWeight {
+  void* data;
+  int dtype;
+  // With no data, and the form kFloat32, if there is no master.
+  StoredState master;
+
+  float* open(Span span, Buffer& buffer) const {
+    if (dtype == kF32) return static_cast<float*>(data) + span.begin;
+    with_half(dtype, [&](auto type) { open_half<decltype(type)>(span, buffer.padded(span)); });
+    return buffer.values;
+  }
+  void close(Span span, float* values, Noise noise) const {
+    if (dtype == kF32) return;
+    with_half(dtype, [&](auto type) { close_half<decltype(type)>(span, values, noise); });
+  }
+
+ private:
+  template <class W>
+  void open_half(Span span, float* values) const {
+    const W* weights = static_cast<W*>(data) + span.begin;
+    if (master.form == kFloat32 && master.data) {
+      const float* masters = static_cast<float*>(master.data) + span.begin;
+      // A weight that is not its rounded master was set from outside, and replaces that master.
+      return for_lanes(span.size, [=](int64_t i, int64_t n) {
+        const Vec weight = load(weights + i, n), wide = load(masters + i, n);
+        store(values + i, rounded<W>(wide) == weight ? wide : weight);
+      });
+    }
+    widen(weights, values, span.size);
+    if (master.form == kSplit) {
+      LowBits<BF16, 16>::add(master.words(span), values);
+    } else if (master.data) {
+      LowBits<W, 8>::add(master.words(span), values);
+    }
+  }
+
+  template <class W>
+  void close_half(Span span, float* values, Noise noise) const {
+    W* weights = static_cast<W*>(data) + span.begin;
+    if (master.form == kFloat32) {
+      float* masters = master.data ? static_cast<float*>(master.data) + span.begin : nullptr;
+      return for_lanes(span.size, [=](int64_t i, int64_t n) {
+        const Vec wide = load(values + i);
+        if (masters) store(masters + i, wide, n);
+        store(weights + i, wide, n);
+      });
+    }
+    if (master.form == kStochastic) {
+      round_randomly<W>(values, noise);
+    } else if (master.form == kSplit) {
+      LowBits<BF16, 16>::take(master.words(span), values, noise);
+    } else {
+      LowBits<W, 8>::take(master.words(span), values, noise);
+    }
+    for_lanes(span.size,
+              [=](int64_t i, int64_t n) { store_exact(weights + i, load(values + i), n); });
+  }
+};
+
+}  // namespace gmp::step

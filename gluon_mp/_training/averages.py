@@ -1,0 +1,155 @@
+"""A moving average of a model's weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from mxnet import autograd, nd
+from mxnet.gluon import Parameter
+
+from .._checkpoint.checkpoints import parameters_of
+from .._dtypes import FLOAT32, FLOATS, HALVES
+from .._mxnet.arrays import dtype_of, invoke
+from .._mxnet.buffers import is_constant, parameter_dtype, storage, weights_of
+from .._mxnet.structure import storage_type
+from .._mxnet.trainers import state_of
+from .._native.fused_step import FusedStep, Rule, Settings, connected
+from .._native.packing import Form, Packed
+from .._runtime.casts import convert
+from .._runtime.half_parameters import copy_as
+from ..optimizer._state import State
+from ..optimizer._storage import float32_weight
+from .scalers import number
+
+
+class EMA:
+    """A float32 moving average of a model's weights and running statistics.
+
+    It reads a 16-bit weight's master, where its trainer keeps one. An average that is kept by hand
+    in a 16-bit copy of the model never moves, since each change is rounded away.
+
+    Args:
+        net: A Block, or a list or dict of Blocks. The average starts from the weights as they are,
+            and that of a parameter with a deferred shape from the first `update` that finds it.
+        decay: The share of the average that an update keeps, from 0 to 1. It is an attribute too,
+            which a warm-up may change.
+
+    Example:
+        ema = gluon_mp.EMA(net, 0.999)
+        for x, y in batches:
+            ...
+            if trainer.step(len(x)):
+                ema.update()
+        with ema.applied():
+            evaluate(net)
+    """
+
+    def __init__(self, net: Any, decay: float) -> None:
+        self.decay = number("decay", decay, 0, 1)
+        self._params = [param for param in parameters_of(net) if not is_constant(param)]
+        for param in self._params:
+            if storage_type(param) != "default":
+                raise ValueError(
+                    f"EMA takes dense parameters, and {param.name} is {storage_type(param)}; "
+                    "use Embedding(sparse_grad=True), whose weight is dense"
+                )
+        self._averages: dict[Parameter, nd.NDArray] = {}
+        self._is_applied = False
+        self._start()
+
+    def _start(self) -> None:
+        """Gives each parameter that has values, and no average yet, its present ones."""
+        new = [
+            param
+            for param in self._params
+            if param not in self._averages
+            and storage(param) is not None
+            and parameter_dtype(param) in FLOATS
+        ]
+        for param in new:
+            weight = weights_of(param)[0]
+            self._averages[param] = nd.zeros(weight.shape, weight.context)
+        self._move(new, 1.0)
+
+    def update(self) -> None:
+        """Moves the average towards the weights, in one pass. Call it after each step."""
+        self._refuse_if_applied("update")
+        share = 1 - number("decay", self.decay, 0, 1)
+        self._move(list(self._averages), share)
+        if len(self._averages) < len(self._params):
+            self._start()
+
+    def _move(self, params: list[Parameter], share: float) -> None:
+        weights = [weights_of(param)[0] for param in params]
+        masters = [_master_of(param) for param in params]
+        averages = [self._averages[param] for param in params]
+        unfit: Any = range(len(params))
+        if params and (library := connected()) is not None:
+            rows = [_row(*arrays) for arrays in zip(weights, masters, averages, strict=True)]
+            step = FusedStep(library, Settings(Rule.AVERAGE, strength=share), rows)
+            unfit = step.keep_fitting(1, needs_master=False)
+            if count := len(rows) - len(unfit):
+                step.push([[0.0] * count] * 5)
+        for at in unfit:
+            with autograd.pause():
+                wide = _wide(weights[at], masters[at])
+                average = self._averages[params[at]] = averages[at].as_in_context(wide.context)
+                average[:] = wide if share == 1 else average + share * (wide - average)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """A scope in which the model has the average as its weights, to evaluate or to save.
+
+        Afterwards its weights are what they were, bit for bit. Do not train in it.
+        """
+        self._refuse_if_applied("applied")
+        with autograd.pause():
+            kept = {param: [x.copy() for x in weights_of(param)] for param in self._averages}
+        self._is_applied = True
+        try:
+            _write({param: [self._averages[param]] * len(kept[param]) for param in kept})
+            yield
+        finally:
+            _write(kept)
+            self._is_applied = False
+
+    def _refuse_if_applied(self, action: str) -> None:
+        if self._is_applied:
+            raise RuntimeError(
+                f"{action} was called inside `with ema.applied()`, where the model's own weights "
+                "are put aside. Call it outside that scope."
+            )
+
+    def _resume(self, averages: dict[Parameter, nd.NDArray]) -> None:
+        """Goes on from a checkpoint's averages, and starts anew any that it lacks."""
+        self._averages = {
+            param: averages[param].as_in_context(weights_of(param)[0].context)
+            for param in self._params
+            if param in averages
+        }
+        self._start()
+
+
+def _master_of(param: Parameter) -> nd.NDArray | Packed | None:
+    state = state_of(param) if parameter_dtype(param) in HALVES else None
+    return state.master if isinstance(state, State) else None
+
+
+def _row(weight: nd.NDArray, master: Any, average: nd.NDArray) -> tuple[int, ...]:
+    address = 0 if master is None else master.handle.value
+    form = getattr(master, "form", Form.FLOAT32)
+    return weight.handle.value, 0, address, average.handle.value, 0, 0, form, 0
+
+
+def _wide(weight: nd.NDArray, master: Any) -> nd.NDArray:
+    # Low bits that the fused pass could not take are left from before a cast.
+    if isinstance(master, nd.NDArray) and master.context == weight.context:
+        return float32_weight(weight, master)
+    return copy_as(weight, FLOAT32)
+
+
+def _write(values: dict[Parameter, list[nd.NDArray]]) -> None:
+    with autograd.pause():
+        for param, sources in values.items():
+            for weight, source in zip(weights_of(param), sources, strict=True):
+                invoke("_copyto", [convert(source, dtype_of(weight))], weight)
