@@ -21,7 +21,7 @@ def fuse_cross_entropy(graph: Graph) -> Graph:
             return None
         if rank < 2 or not labels.rank or softmax.attr("temperature", 1) != 1:
             return None
-        if any(value.dtype != FLOAT32 for value in [*softmax.inputs, *inputs]):
+        if any(value.dtype != FLOAT32 for value in [*softmax.inputs, scores]):
             return None
         axis = softmax.attr("axis", -1) % rank
         if node.attr("axis", -1) % rank != axis:

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 
 from .._dtypes import FLOAT32, HALVES
+from .attention import fuse_attention
 from .graph import CAST, Graph, Node, Value
-from .signatures import ANY, ROUNDED, SIGNATURES, own_dtype
+from .signatures import ANY, INDEX, ROUNDED, SIGNATURES, own_dtype
 
 #: Given a native node, and for each input its native producer if nothing else reads from that,
 #: returns the node or the value that replaces it, or None.
@@ -47,6 +48,8 @@ def _no_op(node: Node, producers: list[Node | None]) -> Value | None:
     if node.op == "identity":
         return value
     if node.op == value.node.op == "transpose" and value.node.is_native:
+        if not value.node.inputs[0].dtype == value.dtype == node.types[0].dtype:
+            return None
         before = value.node.ints("axes", 0, 0)
         if all(before[axis] == i for i, axis in enumerate(node.ints("axes", 0, 0))):
             return value.node.inputs[0]
@@ -59,7 +62,7 @@ def _cast_in(node: Node, producers: list[Node | None]) -> Node | None:
     for i, value in enumerate(inputs):
         if value.node.op != CAST or not value.node.is_native:
             continue
-        if signature.port(i) is ANY:
+        if signature.port(i) in (ANY, INDEX):
             # A layer that only moves values rounds them alike as it writes.
             rounds = signature.moves and value.dtype == node.types[0].dtype and bool(producers[i])
             absorbs = value.dtype == FLOAT32 or rounds
@@ -89,14 +92,14 @@ def _is_bounded(node: Node) -> bool:
 
 
 def _residual(node: Node, producers: list[Node | None]) -> Node | None:
-    """BatchNorm, then the addition of a residual."""
+    """BatchNorm or dropout, then the addition of a residual."""
     if node.op != "binary" or any(node.attr(key) for key in ("multiply", "subtract", "broadcast")):
         return None
-    if any(value.dtype != node.types[0].dtype for value in node.inputs):
-        return None
-    for side, norm in enumerate(producers):
-        if norm and _is_plain_norm(norm) and len(norm.inputs) == 5:
-            return _joined(norm, node, [node.inputs[1 - side]])
+    is_uniform = all(value.dtype == node.types[0].dtype for value in node.inputs)
+    for side, first in enumerate(producers):
+        is_norm = first and is_uniform and _is_plain_norm(first) and len(first.inputs) == 5
+        if first and (is_norm or (first.op == "dropout" and len(first.inputs) == 1)):
+            return _joined(first, node, [node.inputs[1 - side]]).but(types=node.types)
     return None
 
 
@@ -124,4 +127,8 @@ def _folded_norm(node: Node, producers: list[Node | None]) -> Node | None:
     return _joined(producer, node, node.inputs[1:], **node.attrs)
 
 
-FUSIONS = tuple(map(_as_pass, (_no_op, _cast_in, _cast_out, _residual, _bounds, _folded_norm)))
+FUSIONS = (
+    *map(_as_pass, (_no_op, _cast_in, _cast_out)),
+    fuse_attention,
+    *map(_as_pass, (_no_op, _residual, _bounds, _folded_norm)),
+)

@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 VARIABLE = "null"
 #: A change between fp32 and a 16-bit dtype. Each lowering spells it in its own way.
 CAST = "cast"
-_NO_GRADIENT = frozenset({"BlockGrad", "shape_array", "size_array", "zeros_like", "ones_like"})
+#: Operators whose inputs get a gradient of zero.
+_NO_GRADIENT = frozenset(
+    """
+    BlockGrad _contrib_arange_like _equal _equal_scalar _greater _greater_equal
+    _greater_equal_scalar _greater_scalar _lesser _lesser_equal _lesser_equal_scalar _lesser_scalar
+    _not_equal _not_equal_scalar broadcast_equal broadcast_greater broadcast_greater_equal
+    broadcast_lesser broadcast_lesser_equal broadcast_not_equal constant ones_like shape_array
+    size_array zeros_like
+    """.split()  # noqa: SIM905
+)
 
 
 class Type(NamedTuple):

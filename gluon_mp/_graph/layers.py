@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._dtypes import FLOATS, HALVES
+from .._dtypes import FLOAT32, FLOATS, HALVES
 from .._policy.table import SCALAR_ARITHMETIC
+from .first_states import CONSTANTS, ZEROS
 from .graph import CAST, Node, Type, Value
 from .layout import is_channels_last, to_first
 from .precision import STOCK
-from .signatures import SIGNATURES
+from .signatures import INDEX, SIGNATURES
 
 #: Gives a node's results as native layers, or None where the native core cannot run it.
 Rule = Callable[[Node, bool], Sequence[Value] | None]
@@ -21,13 +22,23 @@ def has_layer(op: str) -> bool:
 
 
 def as_layers(node: Node, training: bool) -> Sequence[Value] | None:
-    values = [*node.inputs, *node.results]
     if node.op not in _RULES or STOCK in node.attrs:
         return None
     fewest_axes = 0 if node.op == CAST else 1
-    if any(v.rank is None or v.rank < fewest_axes or v.dtype not in FLOATS for v in values):
+    if any(v.rank is None or v.rank < fewest_axes for v in [*node.inputs, *node.results]):
         return None
-    return _RULES[node.op](node, training)
+    if any(value.dtype not in FLOATS for value in node.results):
+        return None
+    results = _RULES[node.op](node, training)
+    indices = {value for value in node.inputs if value.dtype not in FLOATS}
+    return results if not indices or (results and _takes(results[0].node, indices)) else None
+
+
+def _takes(node: Node, indices: set[Value]) -> bool:
+    if not node.is_native:
+        return False
+    port = SIGNATURES[node.op].port
+    return indices <= {value for i, value in enumerate(node.inputs) if port(i) is INDEX}
 
 
 def layer(node: Node, op: str, inputs: Sequence[Value] | None = None, **attrs: Any) -> list[Value]:
@@ -41,9 +52,14 @@ def layer(node: Node, op: str, inputs: Sequence[Value] | None = None, **attrs: A
     return node.but(op=op, inputs=inputs, types=types, attrs=texts, is_native=True).results
 
 
+def _step(node: Node, op: str, inputs: Sequence[Value], rank: int, **attrs: Any) -> Value:
+    """One of several layers that make up `node`, with a rank of its own."""
+    return layer(node.but(types=[node.types[0]._replace(rank=rank)]), op, inputs, **attrs)[0]
+
+
 def _text(value: Any) -> str:
     if isinstance(value, tuple):
-        return ",".join(map(str, value))
+        return ",".join(map(_text, value))
     return str(int(value) if isinstance(value, bool) else value)
 
 
@@ -220,7 +236,13 @@ def _dropout(node: Node, training: bool) -> Sequence[Value] | None:
     rate = node.attr("p", 0.5)
     if not rate or not (training or node.attr("mode") == "always"):
         return layer(node, "identity")
-    return None if node.attr("axes") else layer(node, "dropout", rate=rate)
+    if not node.attr("axes"):
+        return layer(node, "dropout", rate=rate)
+    shared = {axis % _rank(node) for axis in node.ints("axes", 0, 0)}
+    wide = node.but(types=[node.types[0]._replace(dtype=FLOAT32)])
+    ones = layer(wide, "constant", value=1, shape=tuple(i in shared for i in range(_rank(node))))
+    mask = layer(wide, "dropout", ones, rate=rate)
+    return layer(node, "binary", [*node.inputs, *mask], multiply=True, broadcast=True)
 
 
 @_runs("LayerNorm")
@@ -232,10 +254,13 @@ def _layer_norm(node: Node, training: bool) -> Sequence[Value] | None:
 
 @_runs("softmax")
 def _softmax(node: Node, training: bool) -> Sequence[Value] | None:
-    if len(node.inputs) > 1 or node.attr("temperature", 1) != 1:
-        return None
+    (scores, *lengths), temperature = node.inputs, node.attr("temperature", 1)
     axes = list(range(_rank(node)))
     axis = node.attr("axis", -1) % len(axes)
+    if not temperature or (lengths and axis != axes[-1]):
+        return None
+    if temperature != 1:
+        node = node.but(inputs=[*layer(node, "affine", [scores], scale=1 / temperature), *lengths])
     if axis == axes[-1]:
         return layer(node, "softmax")
     axes[axis], axes[-1] = axes[-1], axis
@@ -274,13 +299,23 @@ def _reshape(node: Node, training: bool) -> Sequence[Value] | None:
     if node.op == "Flatten":
         return layer(node, "reshape", shape=(0, -1))
     if node.op == "expand_dims":
-        axis = node.attr("axis") % (_rank(node) + 1)
-        codes = (-4, 1, -1, -2) if axis < _rank(node) else (1,)
-        return layer(node, "reshape", shape=(0,) * axis + codes)
+        return layer(node, "reshape", shape=_with_new_axis(node.attr("axis"), _rank(node)))
     shape = node.ints("shape" if node.op == "Reshape" else "newshape", 0, 0)
     if not shape or (node.op != "Reshape" and 0 in shape):
         return None
     return layer(node, "reshape", shape=shape, reverse=bool(node.attr("reverse")))
+
+
+def _with_new_axis(axis: int, rank: int) -> tuple[int, ...]:
+    axis %= rank + 1
+    return (0,) * axis + ((-4, 1, -1, -2) if axis < rank else (1,))
+
+
+@_runs("stack _npi_stack")
+def _stack(node: Node, training: bool) -> Sequence[Value] | None:
+    axis, rank = node.attr("axis", 0), _rank(node)
+    parts = [layer(node, "reshape", [x], shape=_with_new_axis(axis, rank))[0] for x in node.inputs]
+    return layer(node, "concat", parts, axis=axis % (rank + 1))
 
 
 @_runs("Concat _npi_concatenate")
@@ -296,9 +331,15 @@ def _slice(node: Node, training: bool) -> Sequence[Value] | None:
     rank, (value, *like) = _rank(node), node.inputs
     if node.op == "SliceChannel":
         axis, parts = node.attr("axis", 1) % rank, node.attr("num_outputs")
-        if node.attr("squeeze_axis"):
+        squeezes = bool(node.attr("squeeze_axis"))
+        if squeezes and rank == 1:
             return None
-        return [layer(node, "slice", axis=axis, parts=parts, part=i)[0] for i in range(parts)]
+        attrs = {"axis": axis, "parts": parts, "single": squeezes or None}
+        cuts = [_step(node, "slice", [value], rank, part=i, **attrs) for i in range(parts)]
+        if not squeezes:
+            return cuts
+        shape = (0,) * max(axis - 1, 0) + (-3, -2)
+        return [layer(node, "reshape", [cut], shape=shape)[0] for cut in cuts]
     if node.op == "slice_axis":
         begin, end = node.attr("begin"), node.attr("end")
         return layer(node, "slice", axis=node.attr("axis") % rank, begin=begin, end=end)
@@ -318,3 +359,81 @@ def _slice(node: Node, training: bool) -> Sequence[Value] | None:
 @_runs("Embedding")
 def _embedding(node: Node, training: bool) -> Sequence[Value] | None:
     return None if node.attr("sparse_grad") else layer(node, "embedding")
+
+
+@_runs("broadcast_like")
+def _sized_constant(node: Node, training: bool) -> Sequence[Value] | None:
+    """A first state, which takes its batch size from another value. See first_states.py."""
+    source, like = _before_cast(node.inputs[0]).node, node.inputs[1]
+    axes = [node.ints(key, 0, 0) for key in ("lhs_axes", "rhs_axes")]
+    if source.op not in CONSTANTS or axes != [(0,), (0,)]:
+        return None
+    value = source.attr("value", CONSTANTS[source.op])
+    return layer(node, "constant", [like], value=value, shape=(0, *source.ints("shape", 0, 0)[1:]))
+
+
+def _before_cast(value: Value) -> Value:
+    return value.node.inputs[0] if value.node.op == CAST else value
+
+
+@_runs("RNN")
+def _recurrent(node: Node, training: bool) -> Sequence[Value] | None:
+    unusual = ("projection_size", "lstm_state_clip_min", "lstm_state_clip_max")
+    if not _is_half(node) or any(node.attr(key) is not None for key in unusual):
+        return None
+    data, vector, *rest = node.inputs
+    lengths = rest.pop() if node.attr("use_sequence_length") else None
+    # Zeros may leave their batch size for the operator to infer, so they are not passed.
+    states = [None if _before_cast(state).node.op in ZEROS else state for state in rest]
+    given = [states[0], states[1] if len(states) > 1 else None, lengths]
+    layers, directions = node.attr("num_layers"), 1 + bool(node.attr("bidirectional"))
+    # Gluon joins its parameters into the vector at every call. The layer reads them where they are.
+    parts, joined = [vector], _before_cast(vector).node
+    if joined.op == "_rnn_param_concat" and len(joined.inputs) == 4 * layers * directions:
+        parts = [_before_reshapes(_before_cast(part)) for part in joined.inputs]
+    return layer(
+        node,
+        "recurrent",
+        [data, *(value or data for value in given), *parts],
+        given=tuple(map(bool, given)),
+        mode=node.attr("mode"),
+        units=node.attr("state_size"),
+        layers=layers,
+        directions=directions,
+        rate=node.attr("p", 0) if training else 0,
+        results=len(node.types),
+    )
+
+
+def _before_reshapes(value: Value) -> Value:
+    while value.node.op in ("Reshape", "_np_reshape", "reshape"):
+        value = value.node.inputs[0]
+    return value
+
+
+@_runs("""
+    _contrib_interleaved_matmul_encdec_qk _contrib_interleaved_matmul_encdec_valatt
+    _contrib_interleaved_matmul_selfatt_qk _contrib_interleaved_matmul_selfatt_valatt
+""")
+def _interleaved_product(node: Node, training: bool) -> Sequence[Value] | None:
+    """Spelled as other attention is, so that one fusion finds both."""
+    if not _is_half(node):
+        return None
+    heads, is_self = node.attr("heads"), "selfatt" in node.op
+
+    def by_head(projections: Value, part: int, parts: int) -> Value:
+        x = _step(node, "reshape", [projections], 4, shape=(0, 0, heads, -1))
+        x = _step(node, "reshape", [x], 3, shape=(0, -3, 0))
+        if parts > 1:
+            x = _step(node, "slice", [x], 3, axis=2, parts=parts, part=part)
+        return _step(node, "transpose", [x], 3, axes=(1, 0, 2))
+
+    first, last = node.inputs[0], node.inputs[-1]
+    if node.op.endswith("qk"):
+        queries = layer(node, "div_sqrt_dim", [by_head(first, 0, 3 if is_self else 1)])
+        keys = by_head(last, 1, 3) if is_self else by_head(last, 0, 2)
+        return layer(node, "batch_dot", [*queries, keys], transpose_b=True)
+    values = by_head(first, 2, 3) if is_self else by_head(first, 1, 2)
+    x = _step(node, "transpose", layer(node, "batch_dot", [last, values]), 3, axes=(1, 0, 2))
+    x = _step(node, "reshape", [x], 4, shape=(0, -4, -1, heads, 0))
+    return layer(node, "reshape", [x], shape=(0, 0, -3))

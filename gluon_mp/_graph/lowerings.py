@@ -11,6 +11,7 @@ from .._warnings import warn_once
 from . import verifier
 from .cpu_gaps import fill_cpu_gaps
 from .cross_entropy import fuse_cross_entropy
+from .formulas import fuse_fills, fuse_gelu
 from .fusion import FUSIONS
 from .graph import CAST, Graph, Node, Value
 from .layers import as_layers
@@ -96,7 +97,7 @@ class _Native(Lowering):
         return node.op in _SPATIAL and node.types[0].dtype in HALVES
 
     def patterns(self, training: bool) -> Sequence[Pass]:
-        return (fuse_cross_entropy,)
+        return fuse_cross_entropy, fuse_fills, fuse_gelu
 
     def kernels(self, training: bool) -> Sequence[Pass]:
         return functools.partial(_choose_layers, training=training), _widen_the_rest, *FUSIONS
@@ -107,11 +108,13 @@ class _Native(Lowering):
 
 def _choose_layers(graph: Graph, training: bool) -> Graph:
     """An fp32 operator that stock can run turns native only after a native one, which keeps their
-    run in one piece."""
+    run in one piece. A table of embeddings starts such a run."""
+    is_mixed = any(node.types[0].dtype in HALVES for node in graph.nodes)
 
     def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         is_half = any(value.dtype in HALVES for value in [*inputs, *node.results])
         follows = any(value.node.is_native for value in inputs)
+        follows |= is_mixed and node.op == "Embedding"
         if not node.is_native and (is_half or follows or _is_turned_kernel(node)):
             return as_layers(node.but(inputs=inputs), training)
         return None

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from .._dtypes import FLOAT32, FLOATS, HALVES
-from .._policy.rules import Setting, decide, in_fp32, kind_of, widest
-from .._policy.table import BATCH_NORMS, LOSS_HEADS, Kind
+from .._policy.rules import Setting, decide, has_fp32_states, in_fp32, kind_of, widest
+from .._policy.table import LOSS_HEADS, Kind
 from . import marks
 from .graph import VARIABLE, Casts, Graph, Node, Source, Type, Value, derive
 
@@ -40,7 +40,7 @@ def assign_precision(graph: Graph, setting: Setting, widen_outputs: bool) -> Gra
         types = [
             t._replace(dtype=decision.compute) if t.dtype == FLOAT32 else t for t in node.types
         ]
-        if node.op in BATCH_NORMS:
+        if has_fp32_states(node.op, setting.on_gpu):
             types[1:] = node.types[1:]
         attrs = in_fp32(node.attrs)
         if not local.enabled and decision.compute == FLOAT32:

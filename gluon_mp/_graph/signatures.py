@@ -12,10 +12,10 @@ class Port(Enum):
     ANY = "any floating dtype: it is read exactly, or written with one rounding"
     OWN = "the one dtype that the layer works in"
     ROUNDED = "any floating dtype, which the layer rounds to its own as it reads"
-    WIDE = "float32"
+    INDEX = "any dtype at all, as of indices, lengths or a mask"
 
 
-ANY, OWN, ROUNDED, WIDE = Port
+ANY, OWN, ROUNDED, INDEX = Port
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,16 @@ SIGNATURES = {
         updates=(3, 4),
         updates_if="batch_statistics",
     ),
+    # Data, hidden state, cell state and lengths, then the parameter vector or its parts.
+    "recurrent": Signature(
+        (OWN, ANY, ANY, INDEX, ROUNDED),
+        repeats=True,
+        results=(ANY, ANY, ANY),
+        is_half=True,
+        is_random=True,
+    ),
+    # Queries, keys and values, then masks and lengths.
+    "attention": Signature((OWN, OWN, OWN, INDEX), 1, repeats=True, is_half=True, is_random=True),
     "layer_norm": Signature((ANY, ANY, ANY)),
     "max_pool": Signature((OWN,), results=(OWN,), channels_last=True),
     "average_pool": _RESAMPLING,
@@ -78,12 +88,15 @@ SIGNATURES = {
     "relu": _MAP,
     "sigmoid": _MAP,
     "tanh": _MAP,
-    "dropout": Signature((ANY,), is_random=True),
+    "tanh_gelu": _MAP,
+    "constant": Signature((INDEX,)),
+    "fill": Signature((ANY, INDEX)),
+    "dropout": Signature((ANY, ANY), 1, is_random=True),
     "binary": Signature((ANY, ANY)),
     "reduce": _MAP,
-    "softmax": _MAP,
-    "cross_entropy": Signature((ANY, ANY)),
-    "embedding": Signature((ANY, ANY)),
+    "softmax": Signature((ANY, INDEX), 1),
+    "cross_entropy": Signature((ANY, INDEX)),
+    "embedding": Signature((INDEX, ANY)),
     CAST: Signature((ANY,), moves=True),
     "transpose": Signature((ANY,), moves=True),
     "concat": Signature((ANY,), repeats=True, moves=True),

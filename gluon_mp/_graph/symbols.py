@@ -9,6 +9,7 @@ import numpy as np
 
 from .._dtypes import CODES, FLOAT32, HALVES
 from .._policy.rules import in_fp32
+from .first_states import size_first_states
 from .graph import VARIABLE, Graph, Node, Source, Type, Value
 
 _DYNAMIC_SHAPES = frozenset(
@@ -53,9 +54,7 @@ def _read(document: dict[str, Any], sources: Mapping[str, Source]) -> tuple[Grap
     for index, slot in found:
         counts[index] = max(counts[index], slot + 1)
     nodes: list[Node] = []
-    holds_sizes = False
-    # The fused RNN operator infers its states' sizes itself.
-    needs_size = {i for entry in entries if entry["op"] != "RNN" for i, *_ in entry["inputs"]}
+    inferred: dict[Node, tuple[int, ...]] = {}
     for index, entry in enumerate(entries):
         op, name, attrs = entry["op"], entry["name"], dict(entry.get("attrs", {}))
         inputs = [Value(nodes[i], slot) for i, slot, *_ in entry["inputs"]]
@@ -69,14 +68,11 @@ def _read(document: dict[str, Any], sources: Mapping[str, Source]) -> tuple[Grap
         types = [Type(d, None if dynamic or s is None else len(s)) for d, s in results]
         node = Node(op, name, inputs, types, attrs, subgraphs=entry.get("subgraphs"))
         shape = results[0][1]
-        is_vague = not inputs and not _is_known(node.ints("shape", 1, 1))
-        if is_vague and shape and index in needs_size:
-            # An RNN's first state leaves its batch size for its consumers to infer, backwards,
-            # which an extension operator cannot do.
-            node = node.but(attrs={**attrs, "shape": str(shape)})
-            holds_sizes = True
+        if shape and not inputs and not _is_known(node.ints("shape", 1, 1)):
+            inferred[node] = shape
         nodes.append(node)
-    return Graph([Value(nodes[i], slot) for i, slot, *_ in document["heads"]]), holds_sizes
+    graph = Graph([Value(nodes[i], slot) for i, slot, *_ in document["heads"]])
+    return size_first_states(graph, inferred) if inferred else (graph, False)
 
 
 def _is_known(shape: tuple[int, ...] | None) -> bool:
@@ -97,7 +93,7 @@ def _forget_half_dtypes(subgraphs: Any) -> None:
 def _infer(
     document: dict[str, Any], sources: Mapping[str, Source]
 ) -> dict[tuple[int, int], tuple[str, tuple[int, ...] | None]]:
-    """The dtype and the shape of each result that is used, by MXNet's inference in fp32."""
+    """Each result's dtype and shape, up to a node's last used one, by MXNet's fp32 inference."""
     entries = []
     for entry in document["nodes"]:
         attrs = in_fp32(entry.get("attrs", {}))
@@ -108,7 +104,7 @@ def _infer(
                 attrs["__shape__"] = str(source.shape)
         entries.append({**entry, "attrs": attrs})
     used = [*document["heads"], *(value for entry in entries for value in entry["inputs"])]
-    keys = sorted({(index, slot) for index, slot, *_ in used})
+    keys = sorted({(index, slot) for index, last, *_ in used for slot in range(last + 1)})
     probe = mx.sym.load_json(
         json.dumps({**document, "nodes": entries, "heads": [[*key, 0] for key in keys]})
     )

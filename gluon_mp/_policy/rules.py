@@ -8,7 +8,7 @@ import numpy as np
 
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES, for_numpy
 from .levels import Policy
-from .table import BOUNDS, CONDITIONAL_FP32, KINDS, NEVER_CAST, SCALAR_ARITHMETIC, Kind
+from .table import BATCH_NORMS, BOUNDS, CONDITIONAL_FP32, KINDS, NEVER_CAST, SCALAR_ARITHMETIC, Kind
 
 #: On a node that its user has excluded from 16 bits.
 EXCLUDED = "__amp_excluded__"
@@ -72,7 +72,7 @@ def decide(
     kind = kind_of(op, attrs, policy)
     if op == "dot" and rank == 1:  # a reduction, as in `clip_global_norm`
         kind = Kind.FP32
-    never = NEVER_CAST.get(op, ())
+    never = (2, 3, 4) if op == "RNN" and not setting.on_gpu else NEVER_CAST.get(op, ())
     data = [dtype for i, dtype in enumerate(dtypes) if i not in never]
     compute = _compute_dtype(kind, data, setting)
     if compute in HALVES and not _holds_constants(op, attrs, compute):
@@ -94,6 +94,11 @@ def decide(
     return Decision(inputs, compute, result)
 
 
+def has_fp32_states(op: str, on_gpu: bool) -> bool:
+    """Whether its results after the first stay fp32. cuDNN gives an RNN's arrays one dtype."""
+    return op in BATCH_NORMS or (op == "RNN" and not on_gpu)
+
+
 def _holds_constants(op: str, attrs: Mapping[str, str], dtype: str) -> bool:
     if op in BOUNDS:
         bounds = np.array([float(attrs.get(key, 0)) for key in BOUNDS[op]], np.float32)
@@ -106,7 +111,7 @@ def _holds_constants(op: str, attrs: Mapping[str, str], dtype: str) -> bool:
 def _compute_dtype(kind: Kind, data: list[str], setting: Setting) -> str:
     if not data or any(dtype not in FLOATS for dtype in data):
         return FLOAT32
-    if kind is Kind.LOW or (kind is Kind.GPU_LOW and setting.on_gpu):
+    if kind is Kind.LOW:
         if not setting.enabled:
             return widest(data)
         if setting.policy:

@@ -10,7 +10,6 @@ from .fp32_operators import FP32_OPERATORS
 
 class Kind(Enum):
     LOW = "runs in 16 bits"
-    GPU_LOW = "runs in 16 bits on a GPU; a CPU has no kernel for it that 16 bits would speed up"
     NEUTRAL = "runs in the dtype of its data"
     WIDEST = "runs in the widest dtype among its inputs"
     NORM = "runs in fp32; with 16-bit parameters its result takes the dtype of its data"
@@ -66,8 +65,8 @@ _NEUTRAL = _names("""
 
 _GROUPS = {
     Kind.FP32: FP32_OPERATORS,
-    Kind.LOW: _names("Convolution Deconvolution FullyConnected _npi_matmul batch_dot dot"),
-    Kind.GPU_LOW: _names("""
+    Kind.LOW: _names("""
+        Convolution Deconvolution FullyConnected _npi_matmul batch_dot dot
         RNN _contrib_interleaved_matmul_encdec_qk _contrib_interleaved_matmul_encdec_valatt
         _contrib_interleaved_matmul_selfatt_qk _contrib_interleaved_matmul_selfatt_valatt
     """),
@@ -128,7 +127,6 @@ IN_PLACE = _names("_npi_boolean_mask_assign_scalar _npi_boolean_mask_assign_tens
 #: run in fp32 between two casts.
 GPU_KERNELS = (
     _GROUPS[Kind.LOW]
-    | _GROUPS[Kind.GPU_LOW]
     | SCALAR_ARITHMETIC
     | _names("""
         Activation BatchNorm BlockGrad Concat Dropout Flatten Pooling Reshape SliceChannel SwapAxis

@@ -16,7 +16,7 @@ from .._graph.stock import narrow_statistics
 from .._mxnet.arrays import dtype_of, is_on_cpu
 from .._mxnet.hooks import Call
 from .._native import program
-from .._policy.rules import Decision, Setting, decide, in_fp32, kind_of
+from .._policy.rules import Decision, Setting, decide, has_fp32_states, in_fp32, kind_of
 from .._policy.table import BATCH_NORMS, GPU_KERNELS, IN_PLACE, KINDS, LOSS_HEADS, Kind
 from . import handoff, loss_heads, scopes
 from .casts import convert, is_native
@@ -37,7 +37,7 @@ def concerns(op: str, inputs: Sequence[nd.NDArray], values: Sequence[Any], out: 
     if scopes.state.observer or op in LOSS_HEADS or not dtypes.isdisjoint(HALVES):
         return True
     policy = scopes.setting(False).policy
-    return policy is not None and (kind in (Kind.LOW, Kind.GPU_LOW) or op in policy.low_ops)
+    return policy is not None and (kind is Kind.LOW or op in policy.low_ops)
 
 
 def _as_list(arrays: Any) -> list[nd.NDArray]:
@@ -133,7 +133,7 @@ def _run_stock(call: Call, decision: Decision, on_gpu: bool) -> list[nd.NDArray]
         results = [_stand_in(call.op, tuple(attrs.items()), sources, call.is_numpy)(*inputs)]
     else:
         results = call._replace(inputs=inputs, attrs=attrs, out=out, returns_list=True).run()
-    count = 1 if call.op in BATCH_NORMS else len(results)
+    count = 1 if has_fp32_states(call.op, on_gpu) else len(results)
     return [
         handoff.cast(x, decision.result) if i < count and dtype_of(x) in FLOATS else x
         for i, x in enumerate(results)
@@ -180,12 +180,12 @@ def _compile(
     target: Target,
 ) -> tuple[dict[str, str], list[int], int] | None:
     """One operator as one program: its attributes, the order of its inputs, its output count."""
-    if any(source.dtype not in FLOATS for source, _ in sources):
-        return None
     settings = dict(attrs)
-    if op in ("Concat", "_npi_concatenate", "add_n", "UpSampling"):
+    if op in ("Concat", "_npi_concatenate", "add_n", "UpSampling", "stack", "_npi_stack"):
         settings["num_args"] = str(len(sources))
     count = int(settings.get("num_outputs", 1))
+    if settings.get("state_outputs") in ("True", "true", "1"):
+        count = 3 if settings["mode"] == "lstm" else 2
     if settings.get("output_mean_var") in ("True", "true", "1"):
         return None
     graph = symbols.read_operator(op, settings, [source for source, _ in sources], count)

@@ -2,17 +2,14 @@
 
 from typing import Any
 
-from .._dtypes import FLOAT16
 from .._policy import table
 from .._policy.levels import make_policy
 from .._policy.table import Kind
 
 
 def _of_kinds(target_dtype: Any, *kinds: Kind) -> list[str]:
-    # float16 is the GPU's dtype, and bfloat16 the CPU's.
-    gpu_low = Kind.LOW if make_policy(target_dtype).dtype == FLOAT16 else Kind.FP32
-    resolved = {op: gpu_low if k is Kind.GPU_LOW else k for op, k in table.KINDS.items()}
-    return sorted(op for op, kind in resolved.items() if kind in kinds)
+    make_policy(target_dtype)  # checks the dtype; both have the same table
+    return sorted(op for op, kind in table.KINDS.items() if kind in kinds)
 
 
 def list_lp16_ops(target_dtype: Any) -> list[str]:

@@ -130,6 +130,14 @@ CASES = {
             *F.split(x, 3, axis=2),
         ]
     ),
+    "split and stack": op(
+        lambda F, x: [
+            F.stack(*F.split(x, 5, axis=1, squeeze_axis=True), axis=-1),
+            F.stack(*F.split(x, 4, axis=0, squeeze_axis=True)[1:3]),
+        ],
+        ROWS,
+    ),
+    "softmax, temperature": op(lambda F, x: F.softmax(x, temperature=0.25), ROWS),
     "slice like": op(lambda F, x, y: F.slice_like(x, y, axes=(2, 3)) + y, IMAGE, (3, 13, 4, 5)),
 }
 

@@ -22,6 +22,8 @@ namespace gmp {
 
 // MXNet's type codes.
 enum DType : int { kF32 = 0, kF16 = 2, kBF16 = 12 };
+// Those that only indices, lengths and masks may have.
+enum : int { kF64 = 1, kUInt8 = 3, kInt32 = 4, kInt8 = 5, kInt64 = 6, kBool = 7 };
 
 // Calls f with a value of the C++ type that stands for dtype.
 template <class F>

@@ -68,6 +68,8 @@ class Operation {
   virtual void backward_results(const Tensors& in, const Tensors& out, const Tensors& gradient,
                                 Gradients& gradients) = 0;
 
+  // Whether its results depend on its inputs' values.
+  virtual bool has_gradient() const { return true; }
   virtual bool keeps_input(size_t) const { return false; }
   // Of several results, the first.
   virtual bool keeps_output() const { return false; }

@@ -56,7 +56,7 @@ Run::Run(std::shared_ptr<const Program> program, const std::vector<Shape>& input
     }
     try {
       layers_.push_back(layer_factories().at(instruction.op)(instruction.attrs));
-      layers_.back()->recording = wants_gradient;
+      layers_.back()->recording = wants_gradient &= layers_.back()->has_gradient();
       shapes = layers_.back()->prepare_results(shapes);
       require(shapes.size() == instruction.dtypes.size(), "it has another number of results");
     } catch (const std::exception& error) {

@@ -15,7 +15,10 @@ using Shape = std::vector<i64>;
 
 constexpr i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
 inline i64 round_up(i64 a, i64 b) { return ceil_div(a, b) * b; }
-inline i64 width(int dtype) { return dtype == kF32 ? 4 : 2; }
+inline i64 width(int dtype) {
+  static constexpr int8_t bytes[] = {4, 8, 2, 1, 4, 1, 8, 1, 2, 2, 4, 8, 2};
+  return bytes[dtype];
+}
 i64 product(const Shape& shape, size_t begin = 0, size_t end = SIZE_MAX);
 std::string describe(const Shape& shape);
 

@@ -142,6 +142,12 @@ i64 block_floats(i64 side, i64 depth) { return (side + 4 * kLanes) * (depth / 2 
 
 }  // namespace
 
+void multiply_pairs(i64 m, i64 n, i64 k, StridedMatrix a, const float* b, i64 b_stride, float* c,
+                    i64 c_stride, bool add) {
+  PairedTiles tiles{{k, a, b, b_stride, c, c_stride, add, {}}, nullptr};
+  run_tiles(tiles, m, n);
+}
+
 i64 Paired::floats(BlockSize size) {
   return 2 * block_floats(std::max(size.rows, kStrip), size.depth) +
          block_floats(kStrip, size.depth);

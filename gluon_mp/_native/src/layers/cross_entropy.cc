@@ -3,6 +3,7 @@
 
 #include "core/layer.h"
 #include "core/parallel.h"
+#include "layers/indices.h"
 #include "math/functions.h"
 
 namespace gmp {
@@ -80,7 +81,7 @@ class CrossEntropy : public Layer {
         if (inner_ == 1) std::fill(b.values + classes_, b.values + floats, -INFINITY);
         in[0].read_rows(b.offset, inner_, b.rows, b.length, b.values, kColumns);
         float labels[kColumns];
-        in[1].read(b.position, b.columns, labels);
+        read_numbers(in[1], b.position, b.columns, labels);
         // Labels are clipped to the classes, as in stock MXNet.
         for (i64 j = 0; j < b.columns; ++j)
           b.label[j] =

@@ -95,6 +95,18 @@ struct Gelu {
   GMP_INLINE Vec back(Vec x, Vec g) const { return g * (normal_cdf(x) + x * normal_density(x)); }
 };
 
+// GELU's approximation by tanh, which is x sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3)).
+struct TanhGelu {
+  static constexpr From kFrom = From::kInput;
+  static constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
+  explicit TanhGelu(const Attrs&) {}
+  GMP_INLINE Vec apply(Vec x) const { return x * sigmoid(x * (kLinear + kCubic * x * x)); }
+  GMP_INLINE Vec back(Vec x, Vec g) const {
+    const Vec y = sigmoid(x * (kLinear + kCubic * x * x));
+    return g * (y + y * (1 - y) * x * (kLinear + 3 * kCubic * x * x));
+  }
+};
+
 struct DivSqrtDim : Map<Affine> {
   using Map::Map;
   Shape prepare(const std::vector<Shape>& in) override {
@@ -115,35 +127,6 @@ class Cast : public Layer {
   }
 };
 
-// The mask is a hash of each element's index, so the backward pass makes it again.
-class Dropout : public Layer {
- public:
-  explicit Dropout(const Attrs& attrs) : rate_(attrs.number("rate")) {}
-  Shape prepare(const std::vector<Shape>& in) override { return in[0]; }
-  bool is_cheap() const override { return true; }
-  void forward(const Tensors& in, const Tensor& out) override { apply(in[0], {out}); }
-  void backward(const Tensors&, const Tensor&, const Tensor& gradient,
-                Gradients& gradients) override {
-    apply(gradient, gradients.target(0, gradient));
-  }
-
- private:
-  void apply(const Tensor& from, const Target& to) const {
-    const float scale = rate_ < 1 ? 1 / (1 - rate_) : 0;
-    const int32_t threshold = rate_ * (1 << 24);
-    const Bits key = scrambled(scrambled(Bits{} + uint32_t(seed)) + uint32_t(seed >> 32));
-    parallel_chunks(from.size(), [&](i64 at, i64 n) {
-      const Bits first = scrambled(key ^ scrambled(Bits{} + uint32_t(at / kChunk)));
-      lanewise(n, {from, at}, {from, at}, to, at, [=](Vec x, Vec, Bits place) {
-        const Ints stays = Ints(scrambled(first + place) >> 8) >= threshold;
-        return x * Vec(Ints(splat(scale)) & stays);
-      });
-    });
-  }
-
-  double rate_;
-};
-
 const Register<Map<Clip<From::kOutput>>> relu("relu");
 const Register<Map<Clip<From::kInput>>> clip("clip");
 const Register<Map<Affine>> affine("affine");
@@ -152,8 +135,8 @@ const Register<Map<Leaky>> leaky("leaky_relu");
 const Register<Map<Sigmoid>> sigmoid_layer("sigmoid");
 const Register<Map<Tanh>> tanh_layer("tanh");
 const Register<Map<Gelu>> gelu("gelu");
+const Register<Map<TanhGelu>> tanh_gelu("tanh_gelu");
 const Register<Cast> cast("cast");
-const Register<Dropout> dropout("dropout");
 
 }  // namespace
 }  // namespace gmp

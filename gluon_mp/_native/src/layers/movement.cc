@@ -3,6 +3,7 @@
 
 #include "core/layer.h"
 #include "core/parallel.h"
+#include "layers/indices.h"
 
 namespace gmp {
 namespace {
@@ -145,6 +146,7 @@ class Slice : public Layer {
     if (attrs_.flag("clamps")) begin_ = std::clamp<i64>(begin_, 0, size), end = std::min(end, size);
     if (parts) {
       require(size % parts == 0, "the axis does not split evenly");
+      require(size == parts || !attrs_.flag("single"), "squeeze_axis needs parts of size 1");
       begin_ = size / parts * i64(attrs_.number("part")), end = begin_ + size / parts;
     }
     require(0 <= begin_ && begin_ <= end && end <= size, "the slice lies outside the input");
@@ -175,17 +177,18 @@ class Embedding : public Layer {
   explicit Embedding(const Attrs&) {}
   Shape prepare(const std::vector<Shape>& in) override {
     require(in[1].size() == 2, "the weight is not a matrix");
+    require(in[1][0] > 0, "the table has no rows");
     Shape out = in[0];
     out.push_back(in[1][1]);
     return out;
   }
   void forward(const Tensors& in, const Tensor& out) override {
-    const Tensor indices = converted(in[0], kF32);
+    const std::vector<double> indices = numbers_of(in[0]);
     const i64 length = out.shape.back();
     rows_.resize(indices.size());
     parallel_parts(rows_.size(), length, [&](i64 begin, i64 end, i64) {
       for (i64 i = begin; i < end; ++i) {
-        const float index = indices.as()[i];
+        const double index = indices[i];
         rows_[i] = index > 0 ? std::min<double>(index, in[1].shape[0] - 1) : 0;
         copy_run(in[1], rows_[i] * length, {out}, i * length, length);
       }
@@ -197,14 +200,25 @@ class Embedding : public Layer {
     if (!dw) return;
     if (!dw.add) clear(dw.tensor);
     // The uses of a row are summed in fp32, and rounded once.
-    std::map<i64, Shape> uses;
-    for (size_t i = 0; i < rows_.size(); ++i) uses[rows_[i]].push_back(i);
+    Shape places(rows_.size()), starts;
+    std::iota(places.begin(), places.end(), 0);
+    std::stable_sort(places.begin(), places.end(),
+                     [&](i64 a, i64 b) { return rows_[a] < rows_[b]; });
+    for (size_t i = 0; i < places.size(); ++i)
+      if (i == 0 || rows_[places[i]] != rows_[places[i - 1]]) starts.push_back(i);
+    starts.push_back(places.size());
     const i64 length = gradient.shape.back();
-    for (const auto& [row, places] : uses) {
-      const Target sum{Tensor::zeros({length}), true};
-      for (i64 place : places) copy_run(gradient, place * length, sum, 0, length);
-      dw.write(row * length, length, sum.tensor.as());
-    }
+    const Tensor sums = Tensor::empty({thread_count(), length + 16});
+    parallel_parts(starts.size() - 1, length, [&](i64 begin, i64 end, i64 part) {
+      Target sum{sums.from(part * sums.shape[1])};
+      for (i64 row = begin; row < end; ++row) {
+        for (i64 i = starts[row]; i < starts[row + 1]; ++i) {
+          sum.add = i > starts[row];
+          copy_run(gradient, places[i] * length, sum, 0, length);
+        }
+        dw.write(rows_[places[starts[row]]] * length, length, sum.tensor.as());
+      }
+    });
   }
 
  private:

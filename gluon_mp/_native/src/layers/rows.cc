@@ -1,14 +1,15 @@
 // Softmax and LayerNorm over the last axis: fp32 arithmetic between any dtypes.
 #include "layers/channels.h"
-#include "math/functions.h"
+#include "layers/indices.h"
+#include "math/softmax.h"
 
 namespace gmp {
 namespace {
 
-// A row in fp32, padded to whole vectors.
-float* read_row(const Tensor& tensor, i64 row, float padding, float* buffer) {
+// A row in fp32, padded with zeros to whole vectors.
+float* read_row(const Tensor& tensor, i64 row, float* buffer) {
   const i64 n = tensor.shape.back();
-  store(buffer + n / kLanes * kLanes, splat(padding));
+  store(buffer + n / kLanes * kLanes, Vec{});
   tensor.read(row * n, n, buffer);
   return buffer;
 }
@@ -31,48 +32,43 @@ void for_rows(const Shape& shape, F&& f) {
   });
 }
 
-// The backward pass computes the probabilities again, because a rounded output would bias it.
+// A second input gives each row's length. The backward pass computes the probabilities again,
+// because a rounded output would bias it.
 class Softmax : public Layer {
  public:
   explicit Softmax(const Attrs&) {}
-  Shape prepare(const std::vector<Shape>& in) override { return in[0]; }
-  bool keeps_input(size_t) const override { return true; }
+  Shape prepare(const std::vector<Shape>& in) override {
+    if (in.size() > 1) require_shape(in[1], {in[0].begin(), in[0].end() - 1}, "length");
+    return in[0];
+  }
+  bool keeps_input(size_t i) const override { return i == 0; }
 
   void forward(const Tensors& in, const Tensor& out) override {
     const Target to{out};
     const i64 n = out.shape.back();
-    for_rows(out.shape,
-             [&](i64 row, float* y, float*, i64) { to.write(row * n, n, softmax(in[0], row, y)); });
+    if (in.size() > 1) lengths_ = lengths_of(in[1], n);
+    for_rows(out.shape, [&](i64 row, float* y, float*, i64) {
+      softmax(read_row(in[0], row, y), length(row, n), n);
+      to.write(row * n, n, y);
+    });
   }
 
   void backward(const Tensors& in, const Tensor&, const Tensor& gradient,
                 Gradients& gradients) override {
     const Target dx = gradients.target(0, gradient);
+    if (!dx) return;
     const i64 n = gradient.shape.back();
     for_rows(gradient.shape, [&](i64 row, float* y, float* dy, i64) {
-      softmax(in[0], row, y);
-      read_row(gradient, row, 0, dy);
-      const float mean = sum_over(n, [&](i64 i) { return load(y + i) * load(dy + i); });
-      for (i64 i = 0; i < n; i += kLanes) store(dy + i, load(y + i) * (load(dy + i) - mean));
+      softmax(read_row(in[0], row, y), length(row, n), n);
+      through_softmax(y, read_row(gradient, row, dy), length(row, n), n);
       dx.write(row * n, n, dy);
     });
   }
 
  private:
-  static float* softmax(const Tensor& x, i64 row, float* y) {
-    const i64 n = x.shape.back();
-    read_row(x, row, -INFINITY, y);
-    Vec tops = splat(-INFINITY);
-    for (i64 i = 0; i < n; i += kLanes) tops = load(y + i) > tops ? load(y + i) : tops;
-    float top = tops[0];
-    for (int i = 1; i < kLanes; ++i) top = std::max(top, tops[i]);
-    const float inverse = 1 / sum_over(n, [&](i64 i) {
-                            store(y + i, exp(load(y + i) - top));
-                            return load(y + i);
-                          });
-    for (i64 i = 0; i < n; i += kLanes) store(y + i, load(y + i) * inverse);
-    return y;
-  }
+  i64 length(i64 row, i64 n) const { return lengths_.empty() ? n : lengths_[row]; }
+
+  Shape lengths_;
 };
 
 class LayerNorm : public Layer {
@@ -107,7 +103,7 @@ class LayerNorm : public Layer {
     dgamma.clear(), dbeta.clear();
     for_rows(gradient.shape, [&](i64 row, float* x, float* g, i64 part) {
       const float inverse = centre(in[0], row, x);
-      read_row(gradient, row, 0, g);
+      read_row(gradient, row, g);
       Vec plain = {}, weighted = {};
       for (i64 i = 0; i < n; i += kLanes) {
         const Vec unit = load(x + i) * inverse, dy = load(g + i), scaled = dy * load(&gamma[i]);
@@ -135,7 +131,7 @@ class LayerNorm : public Layer {
   // Reads a row less its mean, and returns the inverse of its deviation.
   float centre(const Tensor& tensor, i64 row, float* x) const {
     const i64 n = tensor.shape.back();
-    read_row(tensor, row, 0, x);
+    read_row(tensor, row, x);
     const float mean = sum_over(n, [&](i64 i) { return load(x + i); }) / n;
     for_lanes(n, [&](i64 i, i64 m) { store(x + i, load(x + i) - mean, m); });
     return 1 / std::sqrt(sum_over(n, [&](i64 i) { return load(x + i) * load(x + i); }) / n + eps_);

@@ -1,4 +1,6 @@
 // Layers whose output is their input's memory.
+#include "layers/views.h"
+
 #include <algorithm>
 
 #include "core/program.h"
@@ -21,44 +23,11 @@ class View : public Layer {
   const Attrs& attrs_;
 };
 
-// MXNet's reshape codes: 0 copies a size, -1 infers one, -2 copies the rest, -3 joins two, and -4
-// splits one into the next two.
 class Reshape : public View {
  public:
   using View::View;
   Shape prepare(const std::vector<Shape>& in) override {
-    Shape from = in[0], codes = attrs_.list("shape"), out;
-    const bool reverse = attrs_.flag("reverse");
-    if (reverse) std::reverse(from.begin(), from.end()), std::reverse(codes.begin(), codes.end());
-    size_t at = 0;
-    const auto next = [&] {
-      require(at < from.size(), "the new shape refers to more axes than the input has");
-      return from[at++];
-    };
-    for (size_t i = 0; i < codes.size(); ++i) {
-      if (codes[i] == 0) {
-        out.push_back(next());
-      } else if (codes[i] == -2) {
-        while (at < from.size()) out.push_back(next());
-      } else if (codes[i] == -3) {
-        out.push_back(next());
-        out.back() *= next();
-      } else if (codes[i] == -4) {
-        const i64 size = next(), first = codes.at(++i), second = codes.at(++i);
-        require(first != 0 && second != 0, "an axis cannot be split by zero");
-        out.push_back(first == -1 ? size / second : first);
-        out.push_back(second == -1 ? size / first : second);
-      } else {
-        out.push_back(codes[i]);
-        ++at;
-      }
-    }
-    if (auto unknown = std::find(out.begin(), out.end(), -1); unknown != out.end())
-      *unknown = product(from) / std::max<i64>(-product(out), 1);
-    if (reverse) std::reverse(out.begin(), out.end());
-    if (product(out) != product(from))
-      throw std::invalid_argument("cannot reshape " + describe(in[0]) + " to " + describe(out));
-    return out;
+    return reshaped(in[0], attrs_.list("shape"), attrs_.flag("reverse"));
   }
 };
 
@@ -78,4 +47,39 @@ const Register<Reshape> reshape("reshape");
 const Register<Tap> tap("tap");
 
 }  // namespace
+
+Shape reshaped(const Shape& shape, Shape codes, bool reverse) {
+  Shape from = shape, out;
+  if (reverse) std::reverse(from.begin(), from.end()), std::reverse(codes.begin(), codes.end());
+  size_t at = 0;
+  const auto next = [&] {
+    require(at < from.size(), "the new shape refers to more axes than the input has");
+    return from[at++];
+  };
+  for (size_t i = 0; i < codes.size(); ++i) {
+    if (codes[i] == 0) {
+      out.push_back(next());
+    } else if (codes[i] == -2) {
+      while (at < from.size()) out.push_back(next());
+    } else if (codes[i] == -3) {
+      out.push_back(next());
+      out.back() *= next();
+    } else if (codes[i] == -4) {
+      const i64 size = next(), first = codes.at(++i), second = codes.at(++i);
+      require(first != 0 && second != 0, "an axis cannot be split by zero");
+      out.push_back(first == -1 ? size / second : first);
+      out.push_back(second == -1 ? size / first : second);
+    } else {
+      out.push_back(codes[i]);
+      ++at;
+    }
+  }
+  if (auto unknown = std::find(out.begin(), out.end(), -1); unknown != out.end())
+    *unknown = product(from) / std::max<i64>(-product(out), 1);
+  if (reverse) std::reverse(out.begin(), out.end());
+  if (product(out) != product(from))
+    throw std::invalid_argument("cannot reshape " + describe(shape) + " to " + describe(out));
+  return out;
+}
+
 }  // namespace gmp

@@ -46,5 +46,8 @@ struct StridedMatrix {
 // c (+)= a b. The rows of b and c are padded to whole vectors.
 void multiply(i64 m, i64 n, i64 k, StridedMatrix a, const float* b, i64 b_stride, float* c,
               i64 c_stride, bool add, Lines::Range ahead = {});
+// The same where each float holds two adjacent bfloat16 terms, in the build that `kHasPairs`.
+void multiply_pairs(i64 m, i64 n, i64 k, StridedMatrix a, const float* b, i64 b_stride, float* c,
+                    i64 c_stride, bool add);
 
 }  // namespace gmp

@@ -66,6 +66,8 @@ const char* matmul(ProductShape shape, const Matrices& a, const Matrices& b, con
   return gemm_name(choice.own_arithmetic());
 }
 
+int own_arithmetic(int dtype) { return choose(dtype).own_arithmetic(); }
+
 GMP_EXPORT int gmp_has_native_bf16() { return onednn_has_bf16(); }
 GMP_EXPORT int gmp_thread_count() { return thread_count(); }
 

@@ -60,6 +60,9 @@ struct ProductShape {
 const char* matmul(ProductShape shape, const Matrices& a, const Matrices& b, const Tensor& c,
                    const Epilogue& epilogue);
 
+// What the core's own kernels compute a dtype's products in: bfloat16 or fp32.
+int own_arithmetic(int dtype);
+
 // The engines behind the two functions above. They compute in `arithmetic`, bfloat16 or fp32.
 std::unique_ptr<Convolver> gathering_convolver(const ConvShape& shape, int dtype, int arithmetic);
 // These return null or false where oneDNN has no kernel for the case, or only its reference one,

@@ -1,0 +1,192 @@
+// MXNet's RNN: stacked LSTM, GRU or plain layers, in one direction or two.
+#include "layers/channels.h"
+#include "layers/dropout.h"
+#include "layers/indices.h"
+#include "math/products.h"
+#include "math/recurrence.h"
+
+namespace gmp {
+namespace {
+
+Cell cell_of(const std::string& mode) {
+  if (mode == "lstm") return Cell::kLstm;
+  return mode == "gru" ? Cell::kGru : mode == "rnn_tanh" ? Cell::kTanh : Cell::kRelu;
+}
+
+// Its results are the output and, as far as they are asked for, the last hidden and cell states.
+class Recurrent : public Operation {
+  // An input that is absent, by its flag, is a placeholder. The parameters are MXNet's one vector,
+  // or its matrices and biases one by one.
+  enum { kData, kHidden, kCell, kLengths, kParameters };
+  enum Kind { kInputWeight, kRecurrentWeight, kInputBias, kRecurrentBias };
+
+ public:
+  explicit Recurrent(const Attrs& attrs)
+      : attrs_(attrs), depth_(attrs.number("layers")), rate_(attrs.number("rate")) {}
+
+  std::vector<Shape> prepare_results(const std::vector<Shape>& in) override {
+    require(in[kData].size() == 3, "the input needs three axes: steps, samples and features");
+    s_ = {cell_of(attrs_.text("mode")), in[kData][0], in[kData][1], i64(attrs_.number("units")),
+          i64(attrs_.number("directions"))};
+    features_ = in[kData][2];
+    const Shape state{depth_ * s_.directions, s_.batch, s_.units};
+    if (has(kHidden)) require_shape(in[kHidden], state, "the state");
+    if (has(kCell)) require_shape(in[kCell], state, "the cell state");
+    if (has(kLengths)) require_shape(in[kLengths], {s_.batch}, "sequence_length");
+    for (i64 i = 0; i < 2 * state[0]; ++i)
+      shapes_.push_back({s_.width(), i % 2 ? s_.units : features(i / 2 / s_.directions)});
+    shapes_.resize(4 * state[0], {s_.width()});
+    offsets_ = {0};
+    for (const Shape& shape : shapes_) offsets_.push_back(offsets_.back() + product(shape));
+    if ((is_joined_ = in.size() == kParameters + 1))
+      require_shape(in.back(), {offsets_.back()}, "for this input, the parameter vector");
+    for (size_t i = 0; !is_joined_ && i < shapes_.size(); ++i)
+      if (product(in.at(kParameters + i)) != product(shapes_[i]))
+        require_shape(in[kParameters + i], shapes_[i], "for this input, a parameter");
+    std::vector<Shape> results{{s_.steps, s_.batch, s_.directions * s_.units}};
+    results.resize(attrs_.number("results"), state);
+    return results;
+  }
+  bool keeps_input(size_t i) const override { return i == kData || i >= kParameters; }
+  const char* kernel() const override { return kernel_; }
+
+  void forward_results(const Tensors& in, const Tensors& out) override {
+    const int dtype = in[kData].dtype;
+    if (has(kLengths)) lengths_ = lengths_of(in[kLengths], s_.steps);
+    layers_.assign(depth_, {});
+    Tensor x = in[kData];
+    for (i64 layer = 0; layer < depth_; ++layer) {
+      const i64 first = layer * s_.directions;
+      std::vector<Direction> directions(s_.directions);
+      for (i64 i = first; i < first + s_.directions; ++i) {
+        Direction& d = directions[i - first];
+        d.weight = parameter(in, kRecurrentWeight, i);
+        d.hidden = state_from(has(kHidden) ? in[kHidden] : Tensor{}, i);
+        if (s_.cell == Cell::kLstm) d.cell = state_from(has(kCell) ? in[kCell] : Tensor{}, i);
+        multiply_input(in, i, x, d);
+      }
+      const bool is_last = layer + 1 == depth_;
+      const Tensor y = is_last ? out[0] : Tensor::empty(out[0].shape, dtype);
+      kernel_ = run_forward(s_, dtype, lengths_, directions, y, recording);
+      if (!is_last && rate_) mask(layer).apply(y, {y});
+      for (i64 i = first; i < first + s_.directions; ++i) {
+        Direction& d = directions[i - first];
+        if (out.size() > kHidden) state_to(d.hidden, out[kHidden], i);
+        if (out.size() > kCell) state_to(d.cell, out[kCell], i);
+        d.weight = d.sums = {};
+      }
+      if (recording) layers_[layer] = {layer ? x : Tensor{}, std::move(directions)};
+      x = y;
+    }
+  }
+
+  void backward_results(const Tensors& in, const Tensors&, const Tensors& gradient,
+                        Gradients& gradients) override {
+    const int dtype = in[kData].dtype;
+    const Target joined = is_joined_ ? gradients.target(kParameters) : Target{};
+    const auto target = [&](Kind kind, i64 i) -> Target {
+      const size_t at = index(kind, i);
+      const Target whole = is_joined_ ? joined : gradients.target(kParameters + at);
+      if (!whole) return {};
+      return {whole.tensor.from(is_joined_ ? offsets_[at] : 0).view(shapes_[at]), whole.add};
+    };
+    const auto given = [&](size_t result) {
+      return result < gradient.size() ? gradient[result] : Tensor{};
+    };
+    const Shape states{depth_ * s_.directions, s_.batch, s_.units};
+    const Tensor first_hidden = Tensor::empty(states), first_cell = Tensor::empty(states);
+    Tensor dy = gradient[0];
+    for (i64 layer = depth_; layer-- > 0; layers_.pop_back()) {
+      const i64 first = layer * s_.directions;
+      auto& [input, directions] = layers_.back();
+      for (i64 i = first; i < first + s_.directions; ++i) {
+        Direction& d = directions[i - first];
+        d.weight = parameter(in, kRecurrentWeight, i);
+        d.hidden = state_from(given(kHidden), i);
+        if (s_.cell == Cell::kLstm) d.cell = state_from(given(kCell), i);
+      }
+      run_backward(s_, dtype, lengths_, directions, dy);
+      Target dx = layer ? Target{Tensor::empty(input.shape, dtype)} : gradients.target(kData);
+      const i64 rows = s_.rows(), width = s_.width(), count = features(layer);
+      for (i64 i = first; i < first + s_.directions; ++i) {
+        Direction& d = directions[i - first];
+        state_to(d.hidden, first_hidden, i);
+        if (s_.cell == Cell::kLstm) state_to(d.cell, first_cell, i);
+        sum_rows(d.gates, target(kInputBias, i));
+        sum_rows(d.recurrent, target(kRecurrentBias, i));
+        write({1, width, count, rows}, {d.gates, true}, layer ? input : in[kData],
+              target(kInputWeight, i));
+        write({1, width, s_.units, rows}, {d.recurrent, true}, d.previous,
+              target(kRecurrentWeight, i));
+        if (dx)
+          write({1, rows, count, width}, {d.gates},
+                converted(parameter(in, kInputWeight, i), dtype), dx);
+        dx.add = true, d = {};
+      }
+      dy = dx.tensor;
+      if (layer && rate_) mask(layer - 1).apply(dy, {dy});
+    }
+    if (has(kHidden)) gradients.give(kHidden, first_hidden);
+    if (has(kCell)) gradients.give(kCell, first_cell);
+  }
+
+ private:
+  bool has(int input) const { return attrs_.list("given")[input - kHidden]; }
+  i64 features(i64 layer) const { return layer ? s_.directions * s_.units : features_; }
+  DropoutMask mask(i64 layer) const { return {rate_, seed + (uint64_t(layer) << 24)}; }
+
+  // Below, i counts the directions of all layers. Every weight comes before the first bias.
+  size_t index(Kind kind, i64 i) const { return kind / 2 * shapes_.size() / 2 + 2 * i + kind % 2; }
+  Tensor parameter(const Tensors& in, Kind kind, i64 i) const {
+    const size_t at = index(kind, i);
+    return (is_joined_ ? in.back().from(offsets_[at]) : in[kParameters + at]).view(shapes_[at]);
+  }
+
+  Tensor state_from(const Tensor& states, i64 i) const {
+    const Tensor state = Tensor::zeros({s_.batch, s_.units});
+    if (states) copy(states.from(i * state.size()).view(state.shape), {state});
+    return state;
+  }
+  static void state_to(const Tensor& state, const Tensor& states, i64 i) {
+    copy(state, {states.from(i * state.size()).view(state.shape)});
+  }
+
+  void multiply_input(const Tensors& in, i64 i, const Tensor& x, Direction& d) const {
+    std::vector<float> bias = rounded_bias(parameter(in, kInputBias, i), x.dtype);
+    const std::vector<float> second = rounded_bias(parameter(in, kRecurrentBias, i), x.dtype);
+    const i64 shared = s_.width() - (s_.cell == Cell::kGru ? s_.units : 0);
+    for (i64 unit = 0; unit < shared; ++unit) bias[unit] += second[unit];
+    d.reset_bias = Tensor::empty({s_.width() - shared});
+    std::copy(second.begin() + shared, second.end(), d.reset_bias.as());
+    d.sums = Tensor::empty({s_.rows(), s_.width()});
+    matmul({1, s_.rows(), s_.width(), x.shape.back()}, {x},
+           {converted(parameter(in, kInputWeight, i), x.dtype), true}, d.sums,
+           {bias.data(), {}, {}});
+  }
+
+  static void write(ProductShape shape, const Matrices& a, const Tensor& b, const Target& to) {
+    if (to) matmul(shape, a, {b}, to.tensor, Epilogue::into(to));
+  }
+
+  // What the backward pass needs of a layer. The first one's input is the program's to keep.
+  struct Recorded {
+    Tensor input;
+    std::vector<Direction> directions;
+  };
+
+  const Attrs& attrs_;
+  const i64 depth_;
+  const double rate_;
+  RecurrenceShape s_{};
+  i64 features_ = 0;
+  bool is_joined_ = false;
+  std::vector<Shape> shapes_;  // of the matrices and biases, in the vector's order
+  Shape offsets_, lengths_;
+  std::vector<Recorded> layers_;
+  const char* kernel_ = "";
+};
+
+const Register<Recurrent> recurrent("recurrent");
+
+}  // namespace
+}  // namespace gmp
