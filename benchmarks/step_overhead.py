@@ -1,7 +1,8 @@
 """Measures what the Trainer's safety costs.
 
 python benchmarks/step_overhead.py resnet   # checking and scaling, against a ResNet-50 step
-python benchmarks/step_overhead.py tiny     # a tiny MLP, against the stock Trainer
+python benchmarks/step_overhead.py tiny     # an MLP of width 64, against the stock Trainer
+python benchmarks/step_overhead.py sparse   # a sparse Embedding under Adam, against stock float32
 python benchmarks/step_overhead.py memory   # resident memory over 5,000 steps
 """
 
@@ -88,8 +89,8 @@ def resnet(args: argparse.Namespace) -> None:
 
 def _mlp(norm: bool = False) -> gluon.Block:
     net = gluon.nn.HybridSequential()
-    net.add(gluon.nn.Dense(32, "relu"), *[gluon.nn.BatchNorm()] * norm)
-    net.add(gluon.nn.Dense(32, "relu"), gluon.nn.Dense(10))
+    net.add(gluon.nn.Dense(64, "relu"), *[gluon.nn.BatchNorm()] * norm)
+    net.add(gluon.nn.Dense(64, "relu"), gluon.nn.Dense(10))
     net.initialize()
     net.hybridize()
     return net
@@ -102,7 +103,7 @@ def tiny(args: argparse.Namespace) -> None:
             stock, net = _mlp(), _mlp()
             base = gluon.Trainer(stock.collect_params(), optimizer, options)
             ours = gluon_mp.Trainer(net.collect_params(), optimizer, options, loss_scaler=scaler)
-            sides = make_step(stock, base, (16, 16)), make_step(net, ours, (16, 16), bool(scaler))
+            sides = make_step(stock, base, (32, 64)), make_step(net, ours, (32, 64), bool(scaler))
             times = in_turn(*sides, args.rounds, steps=50)
             print(
                 f"{optimizer}, loss_scaler={scaler!r}: stock takes "
@@ -111,13 +112,41 @@ def tiny(args: argparse.Namespace) -> None:
             )
 
 
+def sparse(args: argparse.Namespace) -> None:
+    """Whole steps. The stock side runs with casting off."""
+    ids, labels = nd.random.randint(0, 30000, (256, 20)).astype("float32"), nd.arange(256)
+    loss_fn = gluon.loss.SoftmaxCrossEntropyLoss()
+
+    def side(kind: Any, casts: bool) -> Step:
+        net = gluon.nn.HybridSequential()
+        net.add(gluon.nn.Embedding(30000, 128, sparse_grad=True), gluon.nn.Dense(1024))
+        net.initialize()
+        net.hybridize()
+        trainer = kind(net.collect_params(), "adam")
+
+        def step() -> None:
+            with amp.autocast(casts), autograd.record():
+                loss = loss_fn(net(ids), labels)
+            loss.backward()
+            trainer.step(256)
+
+        return step
+
+    amp.init("bfloat16")
+    times = in_turn(side(gluon.Trainer, False), side(gluon_mp.Trainer, True), args.rounds, steps=3)
+    print(
+        f"stock takes {1e3 * statistics.median(a for a, _ in times):.1f} ms a step, "
+        f"and we are {statistics.median(a / b for a, b in times):.2f} times as fast"
+    )
+
+
 def memory(args: argparse.Namespace) -> None:
     """With masters, BatchNorm, clipping, and a scale that keeps growing until it overflows."""
     amp.init("float16", opt_level="O2")
     net = amp.prepare(_mlp(norm=True))
     scaler = gluon_mp.DynamicLossScaler(growth_interval=20, max_scale=2.0**60)
     trainer = gluon_mp.Trainer(net.collect_params(), "adam", loss_scaler=scaler, max_grad_norm=1)
-    step = make_step(net, trainer, (16, 16), scales=True)
+    step = make_step(net, trainer, (32, 64), scales=True)
     for number in range(1, args.steps + 1):
         step()
         if number % max(args.steps // 10, 1) == 0:
@@ -128,7 +157,7 @@ def memory(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (resnet, tiny, memory)}
+    parts = {part.__name__: part for part in (resnet, tiny, sparse, memory)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

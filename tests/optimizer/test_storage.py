@@ -148,8 +148,9 @@ def test_a_weight_set_from_outside_takes_effect_and_keeps_less_than_half_a_place
     run = Run("sgd", normal(), dtype, master=master, learning_rate=0.01).step(normal())
     values = np.resize([0, -0.0, 1, -2, 3.25, np.inf, 2**-20], SHAPE).astype(np.float32)
     gluon_mp.array(values, dtype).copyto(run.weight)
-    np.testing.assert_allclose(run.master, values, rtol=2**-8, atol=2**-25)
     finite = np.isfinite(values)
+    np.testing.assert_allclose(run.master[finite], values[finite], rtol=2**-8, atol=2**-25)
+    assert (run.master[~finite] > 3e38).all()
     np.testing.assert_array_equal(run.step(0).stored[finite], values[finite])
 
 

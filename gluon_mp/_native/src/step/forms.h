@@ -26,6 +26,7 @@ enum Form : uint8_t {
 constexpr int kColumns = 16, kRows = 32, kBlock = kColumns * kRows;
 
 constexpr int64_t words_in_block(Form form) {
+  if (form == kFloat32) return kBlock;
   if (form == kSplit || form == kBFloat16) return kBlock / 2;
   return kBlock / 4 + (form == kSigned || form == kMagnitude ? kColumns / 2 : 0);
 }
@@ -92,78 +93,90 @@ GMP_INLINE Vec with_sign_of(Vec v, Vec magnitude) {
   return Vec(Bits(magnitude) | (Bits(v) & 0x80000000));
 }
 
-// Numbers magnitudes in order, so that W's own values are the multiples of 2^kExtra.
+// A sign bit, and a number for each magnitude such that W's own are the multiples of 2^kExtra.
 template <class W>
 struct Ordinal {
   static constexpr int kExtra = 16;
-  GMP_INLINE static Ints of(Vec magnitude) { return Ints(magnitude); }
-  GMP_INLINE static Vec value(Ints ordinal) { return Vec(ordinal); }
+  GMP_INLINE static Bits of(Vec v) { return Bits(v); }
+  GMP_INLINE static Vec value(Bits ordinal) { return Vec(ordinal); }
 };
 template <>
 struct Ordinal<F16> {
   static constexpr int kExtra = 13, kBias = 112 << 23;
-  GMP_INLINE static Ints of(Vec magnitude) {
-    const Vec small = lower(magnitude, splat(0x1p-14f));
-    return higher(__builtin_convertvector(small * 0x1p37f, Ints), Ints(magnitude) - kBias);
+  GMP_INLINE static Bits of(Vec v) {
+    const Ints subnormal = __builtin_convertvector(lower(abs(v), splat(0x1p-14f)) * 0x1p37f, Ints);
+    return Bits(with_sign_of(v, Vec(higher(subnormal, Ints(abs(v)) - kBias))));
   }
-  GMP_INLINE static Vec value(Ints ordinal) {
-    return ordinal < 1 << 23 ? __builtin_convertvector(ordinal, Vec) * 0x1p-37f
-                             : Vec(ordinal + kBias);
+  GMP_INLINE static Vec value(Bits ordinal) {
+    const Ints size = Ints(ordinal & 0x7fffffff);
+    const Vec subnormal = __builtin_convertvector(size, Vec) * 0x1p-37f;
+    return with_sign_of(Vec(ordinal), size < 1 << 23 ? subnormal : Vec(Bits(size) + kBias));
   }
 };
+
+// Adding to the low bits of some NaNs would carry into their sign.
+GMP_INLINE Vec with_plain_nans(Vec v) { return v == v ? v : splat(NAN); }
+
+// Stores the W at or below an ordinal.
+template <class W>
+GMP_INLINE void store_ordinal(W* weights, Bits ordinal) {
+  store_exact(weights, Ordinal<W>::value(ordinal & -(1u << Ordinal<W>::kExtra)), kLanes);
+}
 
 // A master as its nearest W, and Kept more bits that hold the signed rest.
 template <class W, int Kept>
 struct LowBits {
   using Order = Ordinal<W>;
-  static constexpr int kDropped = Order::kExtra - Kept, kPlace = 1 << Order::kExtra;
+  static constexpr int kDropped = Order::kExtra - Kept;
+  static constexpr uint32_t kHalf = 1 << (Order::kExtra - 1);
 
-  // Turns a block of weights into their masters.
-  static void add(const uint32_t* words, float* values) {
+  static void widen(const W* weights, const uint32_t* words, float* masters) {
     for (int column = 0; column < kColumns; column += kLanes) {
       read_codes<Kept>(words, column, [=](int i, Ints code) GMP_LAMBDA {
-        const Vec weight = load(values + i), size = abs(weight);
-        const Ints ordinal = Order::of(size) + (code >> (32 - Kept)) * (1 << kDropped);
-        // A weight that was set from outside meets bits that were not made for it.
-        const Vec master = with_sign_of(weight, Order::value(higher(ordinal, Ints{})));
-        store(values + i, size < INFINITY ? master : weight);
+        const Vec weight = load(weights + i);
+        const Bits near = Order::of(weight),
+                   ordinal = near + (Bits(code >> (32 - Kept)) << kDropped);
+        const Vec master = Order::value(Ints(ordinal ^ near) < 0 ? near : ordinal);
+        // A weight that was set from outside meets bits that were not made for it. They may take
+        // it past zero, as above, or past infinity.
+        store(masters + i, master == master ? master : weight);
       });
     }
   }
 
-  // Turns a block of masters into their weights. Without noise, those are rounded to nearest even.
-  static void take(uint32_t* words, float* values, Noise noise) {
+  // Without noise, the weights are rounded to nearest even.
+  static void narrow(W* weights, uint32_t* words, const float* masters, Noise noise) {
+    if (noise.is_random())
+      return narrow(weights, words, masters, noise, [](Bits o, Vec) { return o; });
+    narrow(weights, words, masters, noise, [](Bits ordinal, Vec master) {
+      return lower(ordinal, Order::of(rounded<W>(master)) + (kHalf - 1));
+    });
+  }
+
+ private:
+  template <class Limit>
+  static void narrow(W* weights, uint32_t* words, const float* masters, Noise noise, Limit limit) {
     for (int column = 0; column < kColumns; column += kLanes) {
       write_codes<Kept>(words, column, noise, [=](int i, Bits random) GMP_LAMBDA {
-        const Vec master = load(values + i), size = abs(master);
-        Ints ordinal = Order::of(lower(size, splat(INFINITY)));
-        if constexpr (kDropped > 0) ordinal += Ints(random >> (32 - kDropped));
-        if (!noise.is_random()) {
-          ordinal =
-              lower(ordinal, Order::of(lower(rounded<W>(size), splat(INFINITY))) + kPlace / 2 - 1);
-        }
-        const Vec weight = with_sign_of(master, Order::value((ordinal + kPlace / 2) & -kPlace));
-        store(values + i, master == master ? weight : splat(NAN));
+        const Vec master = with_plain_nans(load(masters + i));
+        Bits ordinal = Order::of(master);
+        if constexpr (kDropped > 0) ordinal += random >> (32 - kDropped);
+        ordinal = limit(ordinal, master);
+        store_ordinal(weights + i, ordinal + kHalf);
         return ordinal >> kDropped;
       });
     }
   }
 };
 
-// One of v's two neighbours in W, the nearer one more often, so that the mean is v.
+// Stores one of each value's two neighbours, the nearer one more often, so that the mean is right.
 template <class W>
-GMP_INLINE Vec round_randomly(Vec v, Bits random) {
-  using Order = Ordinal<W>;
-  const Ints ordinal =
-      Order::of(lower(abs(v), splat(INFINITY))) + Ints(random >> (32 - Order::kExtra));
-  return v == v ? with_sign_of(v, Order::value(ordinal & -(1 << Order::kExtra))) : splat(NAN);
-}
-
-template <class W>
-void round_randomly(float* values, Noise noise) {
+void round_randomly(W* weights, const float* values, Noise noise) {
   Bits random = noise.first_row(0);
-  for (int i = 0; i < kBlock; i += kLanes, random += noise.stride * kLanes)
-    store(values + i, round_randomly<W>(load(values + i), random));
+  for (int i = 0; i < kBlock; i += kLanes, random += noise.stride * kLanes) {
+    const Bits ordinal = Ordinal<W>::of(with_plain_nans(load(values + i)));
+    store_ordinal(weights + i, ordinal + (random >> (32 - Ordinal<W>::kExtra)));
+  }
 }
 
 // A moment in one byte: a float with as many bits of significand as its group's range leaves room
@@ -234,7 +247,7 @@ inline void narrow_moment(Form form, uint32_t* words, const float* values, Noise
   if (form == kMagnitude) return Bytes<false>::narrow(words, values, noise);
   for (int column = 0; column < kColumns; column += kLanes) {
     write_codes<16>(words, column, noise, [=](int i, Bits random) GMP_LAMBDA {
-      return Bits(round_randomly<BF16>(load(values + i), random)) >> 16;
+      return (Bits(load(values + i)) + (random >> 16)) >> 16;
     });
   }
 }

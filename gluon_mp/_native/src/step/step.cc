@@ -34,9 +34,18 @@ struct Wide {
   const float* gradients;
   float* states[kMaxStates];
   int64_t size;
+  // Where the next block's weights, gradients and masters are stored. The rule asks for them as it
+  // goes, or memory would stand idle while it computes.
+  uintptr_t ahead[3];
 
+  GMP_INLINE void prefetch(int64_t i) const {
+    __builtin_prefetch(reinterpret_cast<void*>(ahead[0] + 2 * i));
+    __builtin_prefetch(reinterpret_cast<void*>(ahead[1] + 2 * i));
+    __builtin_prefetch(reinterpret_cast<void*>(ahead[2] + 4 * i));
+  }
   Wide part(int64_t offset, int64_t count) const {
-    Wide result{weights + offset, gradients + offset, {}, count};
+    Wide result = *this;
+    result.weights += offset, result.gradients += offset, result.size = count;
     for (int k = 0; k < kMaxStates; ++k)
       result.states[k] = states[k] ? states[k] + offset : nullptr;
     return result;
@@ -70,6 +79,15 @@ void for_blocks(const Tensor& tensor, const engine::Memory* memory, const Piece&
     }
     const Span span{begin, std::min<int64_t>(kBlock, piece.end() - begin)};
     Wide wide{weight.open(span, weights), gradients.values, {}, span.size};
+    const int64_t next = begin + kBlock;
+    const auto after = [next](const void* data, int dtype) {
+      return reinterpret_cast<uintptr_t>(data) + next * (dtype == kF32 ? 4 : 2);
+    };
+    wide.ahead[0] = after(weight.data, weight.dtype);
+    wide.ahead[1] =
+        gradient.data && !width ? after(gradient.data, tensor.gradient_dtype) : wide.ahead[0];
+    wide.ahead[2] = weight.master.data ? reinterpret_cast<uintptr_t>(weight.master.words({next, 0}))
+                                       : wide.ahead[0];
     const auto state = [&](int k) { return StoredState{memory[kStates + k].data, forms[1 + k]}; };
     for (int k = 0; k < kMaxStates; ++k) wide.states[k] = state(k).open(span, states[k]);
     if (width) {
@@ -101,6 +119,7 @@ void for_blocks(const Tensor& tensor, const engine::Memory* memory, const Piece&
 template <class F>
 void each(const Rules& rules, const Wide& wide, F f) {
   for_lanes(wide.size, [r = rules, v = wide, f](int64_t i, int64_t n) GMP_LAMBDA {
+    v.prefetch(i);
     const auto slot = [&](int k) GMP_LAMBDA { return Slot{v.states[k] + i, n}; };
     store(v.weights + i, f(r, load(v.weights + i, n), load(v.gradients + i, n) * r.rescale, slot),
           n);
@@ -174,6 +193,7 @@ Squares measure(const Rules& rules, Tensor tensor, const engine::Memory* memory,
   }
   for_blocks(tensor, memory, piece, kZero, kMoments, [&](const Wide v) {
     for_lanes(v.size, [&, v, r = rules](int64_t i, int64_t n) {
+      v.prefetch(i);
       const Vec w = load(v.weights + i, n), g = r.clipped(load(v.gradients + i, n) * r.rescale);
       const Vec u = r.adapt(g, {v.states[0] + i, n}, {v.states[1] + i, n}) + r.wd * w;
       weights.add(i, w), updates.add(i, u);
@@ -213,7 +233,10 @@ void run(const Settings& settings, std::vector<Tensor> tensors, const engine::Me
     for_pieces(pieces, [&](size_t, const Piece& piece) {
       const Tensor& tensor = tensors[piece.tensor];
       const Rules rules{settings, tensor.rates};
-      for_blocks(tensor, &memory[piece.tensor * kArrays], piece, settings.absent_rows, changes,
+      engine::Memory arrays[kArrays];
+      std::copy_n(&memory[piece.tensor * kArrays], kArrays, arrays);
+      if (rule == kLamb) arrays[kGradient] = {};
+      for_blocks(tensor, arrays, piece, settings.absent_rows, changes,
                  [&](const Wide& wide) { apply(rules, wide); });
     });
   }

@@ -2,6 +2,8 @@
 // back.
 #pragma once
 
+#include <type_traits>
+
 #include "step/engine.h"
 #include "step/forms.h"
 
@@ -88,12 +90,16 @@ struct StoredWeight {
         store(values + i, rounded<W>(wide) == weight ? wide : weight);
       });
     }
-    widen(weights, values, span.size);
-    if (master.form == kSplit) {
-      LowBits<BF16, 16>::add(master.words(span), values);
-    } else if (master.data) {
-      LowBits<W, 8>::add(master.words(span), values);
+    if (!master.data) return widen(weights, values, span.size);
+    W whole[kBlock];
+    if (span.size < kBlock) {
+      std::fill(std::copy_n(weights, span.size, whole), whole + kBlock, W{});
+      weights = whole;
     }
+    if constexpr (std::is_same_v<W, BF16>) {
+      if (master.form == kSplit) return LowBits<W, 16>::widen(weights, master.words(span), values);
+    }
+    LowBits<W, 8>::widen(weights, master.words(span), values);
   }
 
   template <class W>
@@ -107,15 +113,15 @@ struct StoredWeight {
         store(weights + i, wide, n);
       });
     }
+    W whole[kBlock], *results = span.size < kBlock ? whole : weights;
     if (master.form == kStochastic) {
-      round_randomly<W>(values, noise);
-    } else if (master.form == kSplit) {
-      LowBits<BF16, 16>::take(master.words(span), values, noise);
-    } else {
-      LowBits<W, 8>::take(master.words(span), values, noise);
+      round_randomly(results, values, noise);
+    } else if (master.form != kSplit) {
+      LowBits<W, 8>::narrow(results, master.words(span), values, noise);
+    } else if constexpr (std::is_same_v<W, BF16>) {
+      LowBits<W, 16>::narrow(results, master.words(span), values, noise);
     }
-    for_lanes(span.size,
-              [=](int64_t i, int64_t n) { store_exact(weights + i, load(values + i), n); });
+    if (results == whole) std::copy_n(whole, span.size, weights);
   }
 };
 
