@@ -1,1 +1,1 @@
-"""Image classification: `train_imagenet.py` and its parts."""
+"""Image classification: `train_imagenet.py` is `gluon-mp classify`."""

@@ -1,23 +1,24 @@
-"""Trains a GluonCV image classifier, in float32 or mixed precision. See docs/classification.md."""
+"""Trains a GluonCV image classifier, in float32 or mixed precision. See docs/classification.md.
+
+This file is also the installed command `gluon-mp classify`.
+"""
 
 import argparse
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import common
+from gluon_mp import amp  # before MXNet, which needs its shim on Python 3.12
 
 # isort: split
 import gluoncv
 import mxnet as mx
 import numpy as np
 
-from gluon_mp import amp
-from imagenet import augment, models
-from imagenet.data import Data, open_data
-from imagenet.options import parse_args
+from gluon_mp._cli import common
+from gluon_mp._cli.classification import augment, classifiers, mistakes
+from gluon_mp._cli.classification.classify_flags import parse_args
+from gluon_mp._cli.classification.photos import Data, open_data
+from gluon_mp._cli.common import results
 
 LABEL_SMOOTHING = 0.1
 AUXILIARY_WEIGHT = 0.4
@@ -30,7 +31,7 @@ def training_loader(run: common.Run, data: Data) -> common.Loader:
 
     def load(index: int, rng: np.random.Generator) -> tuple[np.ndarray, int]:
         image, label = data.train.read(chosen[index])
-        return augment.augment(image, args.input_size, args.augment, rng), label
+        return augment.augment(image, args.input_size, args.augment, rng, args.min_crop_area), label
 
     return run.loader(load, len(chosen), args.batch_size * len(run.devices), train=True)
 
@@ -79,9 +80,13 @@ def train_step(
     losses = []
     for inputs, *targets in zip(*map(run.split, batch), strict=True):
         if teacher is not None:
-            targets.append(mx.nd.softmax(models.heads(teacher(inputs))[0] / run.args.temperature))
+            targets.append(
+                mx.nd.softmax(classifiers.heads(teacher(inputs))[0] / run.args.temperature)
+            )
         with mx.autograd.record():
-            loss, *auxiliary = (loss_fn(logits, *targets) for logits in models.heads(net(inputs)))
+            loss, *auxiliary = (
+                loss_fn(logits, *targets) for logits in classifiers.heads(net(inputs))
+            )
             losses.append(sum((AUXILIARY_WEIGHT * extra for extra in auxiliary), start=loss))
     with mx.autograd.record(), amp.scale_loss(losses, trainer) as scaled:
         mx.autograd.backward(scaled)
@@ -89,16 +94,11 @@ def train_step(
     return float(np.mean([loss.asnumpy() for loss in losses]))
 
 
-def evaluate(run: common.Run, net: Any, loader: common.Loader) -> dict[str, float]:
-    hits = np.zeros(2)
+def evaluate(run: common.Run, net: Any, loader: common.Loader) -> mistakes.Answers:
+    rows = [np.empty((0, 4))]  # a rank's share may be empty
     for images, labels in run.progress_bar(loader, "Validation"):
-        inputs = common.to_network_input(images, run.args.rgb_mean, run.args.rgb_std)
-        outputs = [models.heads(net(part))[0] for part in run.split(inputs)]
-        logits = np.concatenate([output.asnumpy() for output in outputs])
-        correct = np.argsort(-logits, axis=1)[:, :5] == labels[:, None]
-        hits += correct[:, 0].sum(), correct.sum()
-    top1, top5 = run.cluster.sum(hits) / loader.count
-    return {"val_top1": top1, "val_top5": top5}
+        rows.append(mistakes.judge(classifiers.logits(run, net, images), labels))
+    return mistakes.Answers.of(run.gather(np.concatenate(rows), loader.count))
 
 
 def train(run: common.Run, net: Any, teacher: Any, data: Data) -> None:
@@ -115,7 +115,7 @@ def train(run: common.Run, net: Any, teacher: Any, data: Data) -> None:
     trainer = run.trainer(net.collect_params(), args.optimizer, options)
     if args.resume_states:
         common.load_states(trainer, args.resume_states)
-    schedule = make_schedule(args)
+    schedule, answers = make_schedule(args), None
 
     for epoch in run.epochs(args.num_epochs, net, trainer, first=args.resume_epoch):
         for images, labels in run.batches(train_loader):
@@ -124,30 +124,39 @@ def train(run: common.Run, net: Any, teacher: Any, data: Data) -> None:
             run.record(
                 len(labels), train_loss=train_step(run, net, teacher, trainer, loss_fn, batch)
             )
-        run.end_epoch(**evaluate(run, net, val_loader))
+        answers = evaluate(run, net, val_loader)
+        run.end_epoch(**answers.scores())
         if run.is_best("val_top1"):
             run.save("best.params", net.save_parameters)
         if args.save_frequency and (epoch + 1) % args.save_frequency == 0:
             run.save(f"epoch-{epoch:04d}.params", net.save_parameters)
             run.save(f"epoch-{epoch:04d}.states", trainer.save_states)
     run.save("final.params", net.save_parameters)
+    answers = answers or evaluate(run, net, val_loader)
+    results.print_classes(run, data.classes, answers.by_class(classes))
+    mistakes.save(run, data, answers)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = parse_args(argv)
+    with common.reported(OSError):
+        args = parse_args(argv)
     with common.Run(args) as run:
         data = open_data(args)
         run.log(f"{data.name}: {len(data.classes)} classes, {data.val.count} validation images")
+        for note in data.notes:
+            run.log(note)
         run.use_classes(data.classes)
-        net, teacher = models.student(args, len(data.classes), run.devices), None
+        net, teacher = classifiers.student(run, data.classes), None
         if args.teacher and args.hard_weight < 1 and not args.eval:
-            teacher = models.teacher(args, len(data.classes), run.devices)
+            teacher = classifiers.teacher(args, len(data.classes), run.devices)
         for model in (net,) if teacher is None else (net, teacher):
             run.prepare(model)
             model.hybridize(args.mode != "imperative", static_alloc=True, static_shape=True)
         if args.eval:
             run.restore(net)
-            run.report(evaluate(run, net, validation_loader(run, data)))
+            answers = evaluate(run, net, validation_loader(run, data))
+            results.print_classes(run, data.classes, answers.by_class(len(data.classes)))
+            run.report(answers.scores())
         else:
             train(run, net, teacher, data)
 

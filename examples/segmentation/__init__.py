@@ -1,1 +1,1 @@
-"""Semantic segmentation: `train.py`, `test.py` and their parts."""
+"""Semantic segmentation: `train.py` is `gluon-mp segment`, and `test.py` scores its runs."""

@@ -1,21 +1,22 @@
-"""Trains FCN, PSPNet or DeepLabV3, in float32 or mixed precision. See docs/segmentation.md."""
+"""Trains FCN, PSPNet or DeepLabV3, in float32 or mixed precision. See docs/segmentation.md.
 
-import sys
+This file is also the installed command `gluon-mp segment`.
+"""
+
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import common
+from gluon_mp import amp  # before MXNet, which needs its shim on Python 3.12
 
 # isort: split
 import mxnet as mx
 import numpy as np
 
-from gluon_mp import amp
-from segmentation import crops, models, scores
-from segmentation.data import Split, open_split
-from segmentation.options import parse_train_args
+from gluon_mp._cli import common
+from gluon_mp._cli.common import results
+from gluon_mp._cli.segmentation import crops, scores, segmenters
+from gluon_mp._cli.segmentation.scenes import Split, open_split
+from gluon_mp._cli.segmentation.segment_flags import IGNORE, parse_train_args
 
 POLY_POWER = 0.9
 
@@ -24,7 +25,8 @@ def train_step(
     run: common.Run, net: Any, trainer: Any, loss_fn: Any, images: np.ndarray, masks: np.ndarray
 ) -> float:
     """Updates the weights from one batch, and returns its mean loss."""
-    inputs, labels = run.split(common.to_network_input(images)), run.split(masks.astype(np.float32))
+    inputs = run.split(common.to_network_input(images, run.args.rgb_mean, run.args.rgb_std))
+    labels = run.split(masks.astype(np.float32))
     with mx.autograd.record():
         losses = [loss_fn(y, *net(x)) for x, y in zip(inputs, labels, strict=True)]
         with amp.scale_loss(losses, trainer) as scaled:
@@ -33,17 +35,20 @@ def train_step(
     return float(np.mean([loss.asscalar() for loss in losses]))
 
 
-def evaluate(run: common.Run, net: Any, data: Split) -> dict[str, float]:
+def evaluate(run: common.Run, net: Any, data: Split) -> tuple[np.ndarray, np.ndarray]:
+    """The confusion matrix, and the number of wrong pixels in each image."""
     args, classes = run.args, len(data.classes)
 
     def load(index: int, rng: np.random.Generator) -> crops.Pair:
         return crops.centre_crop(data.read(index), args.crop_size)
 
-    counts = np.zeros((classes, classes), np.int64)
+    counts, wrong = np.zeros((classes, classes), np.int64), []
     loader = run.loader(load, len(data.names), args.test_batch_size, train=False)
     for images, masks in run.progress_bar(loader, "Validation"):
-        counts += scores.confusion(masks, scores.predict(run, net, images).argmax(1), classes)
-    return scores.summary(run.cluster.sum(counts))
+        predicted = scores.predict(run, net, images).argmax(1)
+        counts += scores.confusion(masks, predicted, classes)
+        wrong += ((predicted != masks) & (masks != IGNORE)).sum((1, 2)).tolist()
+    return run.cluster.sum(counts), run.gather(np.reshape(wrong, (-1, 1)), loader.count)[:, 0]
 
 
 def train(run: common.Run, net: Any, data: Split) -> None:
@@ -54,13 +59,14 @@ def train(run: common.Run, net: Any, data: Split) -> None:
 
     loader = run.loader(load, len(data.names), args.batch_size, train=True)
     val = None if args.no_val else open_split(args, "val")
-    loss_fn = models.SegmentationLoss(args.aux_weight)
+    loss_fn = segmenters.SegmentationLoss(args.aux_weight)
     loss_fn.hybridize(args.mode != "imperative")
     if args.no_wd:
         net.collect_params(".*beta|.*gamma|.*bias").setattr("wd_mult", 0.0)
     options = common.optimizer_options(args.optimizer, args.lr, args.weight_decay, args.momentum)
     trainer = run.trainer(net.collect_params(), args.optimizer, options)
     schedule = common.Schedule("poly", args.lr, args.epochs, args.warmup_epochs, power=POLY_POWER)
+    validation = None
 
     for _ in run.epochs(args.epochs, net, trainer, first=args.start_epoch):
         for images, masks in run.batches(loader):
@@ -68,25 +74,32 @@ def train(run: common.Run, net: Any, data: Split) -> None:
             run.record(
                 len(images), train_loss=train_step(run, net, trainer, loss_fn, images, masks)
             )
-        run.end_epoch(**(evaluate(run, net, val) if val else {}))
+        validation = evaluate(run, net, val) if val else None
+        run.end_epoch(**(scores.summary(validation[0]) if validation else {}))
         if run.is_best("val_miou"):
             run.save("best.params", net.save_parameters)
     run.save("final.params", net.save_parameters)
+    if val:
+        counts, wrong = validation or evaluate(run, net, val)
+        results.print_classes(run, val.classes, scores.by_class(counts))
+        scores.save(run, net, val, counts, wrong)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = parse_train_args(argv)
+    with common.reported(OSError):
+        args = parse_train_args(argv)
     with common.Run(args) as run:
         data = open_split(args, "val" if args.eval else args.train_split)
         run.log(f"{data.title}: {len(data.classes)} classes, {len(data.names)} images")
         run.use_classes(data.classes)
-        net = models.build(args, len(data.classes), run.devices)
-        if (args.backbone_params or args.pretrained_base) and not args.resume:
-            models.load_backbone(net, args, run.devices)
+        net = segmenters.build(args, len(data.classes), run.devices)
+        segmenters.load_start(run, net, data.classes)
         run.prepare(net).hybridize(args.mode != "imperative", static_alloc=True, static_shape=True)
         if args.eval:
             run.restore(net)
-            run.report(evaluate(run, net, data))
+            counts, _ = evaluate(run, net, data)
+            results.print_classes(run, data.classes, scores.by_class(counts))
+            run.report(scores.summary(counts))
         else:
             train(run, net, data)
 

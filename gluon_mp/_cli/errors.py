@@ -10,9 +10,17 @@ class InputError(Exception):
 
 
 @contextmanager
-def reported() -> Iterator[None]:
-    """Ends the process with status 1 and one line, on an `InputError`."""
+def reported(*others: type[Exception]) -> Iterator[None]:
+    """Ends the process with status 1 and one line, on an `InputError` or one of the `others`."""
+    kinds: tuple[type[Exception], ...] = (InputError, *others)
     try:
         yield
-    except InputError as error:
+    except kinds as error:
+        if isinstance(error, OSError) and error.filename:
+            sys.exit(f"error: {error.filename}: {error.strerror}")
         sys.exit(f"error: {error}")
+
+
+def last_line(error: BaseException) -> str:
+    """The cause in another library's error, without the stack that MXNet puts above it."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1][:200]

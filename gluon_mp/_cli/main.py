@@ -4,22 +4,29 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
-from types import MappingProxyType
+from types import MappingProxyType, ModuleType
 from typing import NamedTuple
 
 from .. import __version__
-from .errors import reported
+from .errors import InputError, last_line, reported
+from .threads import use_threads
 
 
 class _Command(NamedTuple):
     #: In this package. Its `main(argv)` returns on success, and raises `InputError` on a mistake.
     module: str
     summary: str
+    #: Whether it works on images: it needs the `examples` extra, and gets all cores.
+    vision: bool = False
 
 
 _COMMANDS = MappingProxyType(
     {
         "info": _Command("info", "print what this machine and installation support"),
+        "classify": _Command("classify", "train or fine-tune an image classifier", vision=True),
+        "segment": _Command("segment", "train or fine-tune a segmentation model", vision=True),
+        "predict": _Command("predict", "label or segment images with a run", vision=True),
+        "export": _Command("export", "write a run as ONNX, or for stock MXNet", vision=True),
     }
 )
 
@@ -40,8 +47,22 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _module(command: _Command) -> ModuleType:
+    try:
+        return importlib.import_module(f"{__package__}.{command.module}")
+    except (ImportError, RuntimeError) as error:  # GluonCV raises the second beside PyTorch 2
+        if not command.vision:
+            raise
+        raise InputError(
+            f"{last_line(error)}; this command needs gluon_mp's [examples] extra, the system's "
+            "libGL and GLib, and no PyTorch 2 in its environment"
+        ) from error
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     words = sys.argv[1:] if argv is None else argv
     command = _COMMANDS[_parser().parse_args(words[:1]).command]
+    if command.vision and argv is None:
+        use_threads()
     with reported():
-        importlib.import_module(f"{__package__}.{command.module}").main(words[1:])
+        _module(command).main(words[1:])

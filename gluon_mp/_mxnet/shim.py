@@ -34,9 +34,11 @@ def import_mxnet() -> None:
         raise ImportError(
             f"MXNet does not work with NumPy {np.__version__}. Run `pip install 'numpy<2'`."
         )
-    # MXNet reads this alias, which NumPy 1.24 removed, on import and again later.
+    # NumPy 1.24 removed these aliases. MXNet reads `bool` on import, and it and GluonCV's
+    # R-CNNs, HRNets and metrics read all three later.
     if np.lib.NumpyVersion(np.__version__) >= "1.24.0":
-        vars(np).setdefault("bool", bool)
+        for alias in (bool, float, int):
+            vars(np).setdefault(alias.__name__, alias)
     version = importlib.import_module("mxnet").__version__
     if version != "1.9.1":
         raise ImportError(f"gluon_mp needs MXNet 1.9.1, but found {version}. Run {_INSTALL}.")

@@ -6,16 +6,15 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import mxnet as mx
 import numpy as np
 import pytest
 from PIL import Image
 
-import common
 import gluon_mp
 from gluon_mp import amp
+from gluon_mp._cli import common, threads
 
 
 def parse(*flags):
@@ -254,9 +253,13 @@ def test_an_absurdly_large_image_is_refused_by_name(tmp_path):
         common.read_rgb("a.jpg", content)
 
 
-def test_mxnet_gets_every_core():
+def test_a_script_gets_every_core(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import argparse, os, common; parser = argparse.ArgumentParser()\n"
+        "common.add_run_flags(parser, None); common.parse_args(parser)\n"
+        "print(os.environ['OMP_NUM_THREADS'])"
+    )
     environment = {name: v for name, v in os.environ.items() if name != "OMP_NUM_THREADS"}
-    code = "import threads, os; print(os.environ['OMP_NUM_THREADS'])"
-    folder = Path(common.__file__).parent
-    output = subprocess.check_output([sys.executable, "-c", code], cwd=folder, env=environment)
-    assert int(output) == common.threads.CORES
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    output = subprocess.check_output([sys.executable, tmp_path / "script.py"], env=environment)
+    assert int(output) == threads.share_of_cores()

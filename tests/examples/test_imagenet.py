@@ -1,7 +1,9 @@
 """The classification script, run on tiny data."""
 
+import csv
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -12,11 +14,13 @@ import gluoncv
 import mxnet as mx
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFile
 
-import common
-from imagenet import augment, models, train_imagenet
-from imagenet.options import parse_args
+from gluon_mp._cli import common
+from gluon_mp._cli.classification import augment, classifiers
+from gluon_mp._cli.classification.classify_flags import parse_args
+from gluon_mp._cli.common import results
+from imagenet import train_imagenet
 from tests.training import launch
 
 # SGD, because stock NAG, which runs when there is no native core, varies in its last bit.
@@ -57,6 +61,7 @@ def train(data, tmp_path, monkeypatch):
     """Runs the script with a two-layer model, and returns the rows of metrics.jsonl."""
     monkeypatch.setitem(gluoncv.model_zoo.model_zoo._models, "tiny", tiny)
     monkeypatch.setattr(common.folder, "plot_curves", lambda *_: None)
+    monkeypatch.setattr(results, "_save_figure", lambda *_: None)
     monkeypatch.chdir(tmp_path)
 
     def run(flags=""):
@@ -77,6 +82,7 @@ def test_the_demo_trains_a_zoo_model_and_fills_the_run_folder(tmp_path):
     assert {file.name for file in tmp_path.glob("[!.]*")} == {
         *("args.json", "metrics.jsonl", "curves.png", "train.log"),
         *("checkpoint.safetensors", "best.params", "final.params"),
+        *("classes.csv", "confusion.csv", "confusion.png", "mistakes.png", "validation.csv"),
     }
     row = json.loads((tmp_path / "metrics.jsonl").read_text())
     assert list(row) == ["epoch", "train_loss", "val_top1", "val_top5", "images_per_sec"]
@@ -154,11 +160,87 @@ def test_a_broken_image_is_named_and_the_work_so_far_is_kept(train, data):
     assert [row["train_loss"] for row in train("--resume")] == expected
 
 
+def test_a_jpeg_cut_to_a_third_is_named(train, data):
+    file = data / "train/red/é 0.JPEG"
+    Image.fromarray(np.random.randint(0, 256, (99, 99, 3), np.uint8)).save(file)
+    os.truncate(file, int(0.3 * file.stat().st_size))
+    ImageFile.LOAD_TRUNCATED_IMAGES = True  # as importing GluonCV leaves it
+    with pytest.raises(SystemExit, match=r"red/é 0\.JPEG .*truncated"):
+        train()
+
+
+def test_files_that_are_passed_over_are_counted(train, data, capsys):
+    for index in range(40):
+        (data / f"train/red/IMG_{index}.HEIC").write_bytes(b"\0")
+    train("--num-epochs 1")
+    assert "Passed over 40 files of a kind that is not read: 40 .heic\n" in capsys.readouterr().out
+
+
+def table(name):
+    with open(f"run/{name}.csv", encoding="utf-8", newline="") as file:
+        return list(csv.reader(file))[1:]
+
+
+def test_val_may_lack_a_class(train, data, capsys):
+    shutil.rmtree(data / "val/red")
+    assert train("--num-epochs 8")[-1]["val_top1"] == 1
+    assert [row[1:] for row in table("classes")] == [
+        ["2", "1.000000"],
+        ["0", ""],
+        ["2", "1.000000"],
+    ]
+    shutil.rmtree(data / "train")
+    train("--eval --resume")
+    assert json.loads(capsys.readouterr().out.splitlines()[-1])["val_top1"] == 1
+
+
+def test_the_results_show_each_mistake(train, data, monkeypatch):
+    figures = {}
+    monkeypatch.setattr(results, "_save_figure", lambda _, name, f: figures.update({name: f}))
+    (data / "val/red/é 1.png").rename(data / "val/vert/$stray^$.png")
+    train("--num-epochs 8")
+    assert table("confusion") == [
+        ["bleu pâle", "2", "0", "0"],
+        ["red", "0", "1", "0"],
+        ["vert", "0", "1", "2"],
+    ]
+    assert table("classes")[2] == ["vert", "3", "0.666667"]
+    (tile,) = figures["mistakes.png"].axes
+    assert re.fullmatch(r"is vert\ntaken for red \(\d+%\)\n\$stray.*", tile.get_xlabel())
+    figures["mistakes.png"].draw_without_rendering()  # the name is not taken for mathematics
+
+
+@pytest.mark.parametrize("home", ["data", "data/train"])
+def test_without_val_a_seeded_share_of_each_class_is_held_out(train, data, home, monkeypatch):
+    shutil.rmtree(data / "val")
+    read, seen = common.read_rgb, []
+    monkeypatch.setattr(common, "read_rgb", lambda file: seen.append(file) or read(file))
+
+    def held_out(flags):
+        seen.clear()
+        train(f"--data-dir {home} --num-epochs 1 --batch-size 3 {flags}")
+        files = [row[0] for row in table("validation")]
+        assert [Path(file).parent.name for file in files] == list(COLOURS)
+        assert len(set(seen[:9]) - set(files)) == 9
+        return files
+
+    assert held_out("--seed 0") == held_out("--seed 1") != held_out("--split-seed 1")
+
+
+def test_results_inside_the_data_are_no_class(train, data):
+    shutil.rmtree(data / "val")
+    for name in ("first", "first", "second"):
+        flags = f"--data-dir data/train --save-dir data/train/runs/{name} --num-epochs 1"
+        train_imagenet.main(f"{FLAGS} {flags}".split())
+    assert json.loads((data / "train/runs/second/args.json").read_text())["classes"] == [*COLOURS]
+
+
 def test_classes_that_differ_are_named(train, data):
     train("--num-epochs 1")
     (data / "val/red").rename(data / "val/rouge")
-    with pytest.raises(SystemExit, match=r"'red' only in .*train; 'rouge' only in .*val"):
+    with pytest.raises(SystemExit, match=r"val has the class 'rouge', which .*train lacks"):
         train()
+    (data / "train/red").rename(data / "train/rouge")
     with pytest.raises(SystemExit, match=r"class 1 is 'red' .* but 'rouge'"):
         train("--eval --resume")
 
@@ -208,11 +290,11 @@ def test_any_image_shape_can_be_augmented(kind, shape):
 def test_hybridized_group_norm_matches_gluoncv():
     x = mx.nd.random.normal(shape=(2, 64, 3, 3))
     results = []
-    for layer in (models.GroupNorm(), gluoncv.nn.GroupNorm(in_channels=64)):
+    for layer in (classifiers.GroupNorm(), gluoncv.nn.GroupNorm(in_channels=64)):
         layer.initialize()
         layer(x)
         layer.gamma.set_data(mx.nd.arange(64))
-        layer.hybridize(isinstance(layer, models.GroupNorm))
+        layer.hybridize(isinstance(layer, classifiers.GroupNorm))
         with mx.autograd.record():
             y = layer(x) * x
         y.backward()

@@ -1,6 +1,7 @@
 """The segmentation scripts, run on tiny data."""
 
 import json
+import re
 
 import gluoncv
 import mxnet as mx
@@ -8,12 +9,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import common
 from gluon_mp import amp
-from segmentation import crops, models, scores, train
+from gluon_mp._cli import common
+from gluon_mp._cli.common import results
+from gluon_mp._cli.segmentation import crops, pictures, scores, segmenters
+from gluon_mp._cli.segmentation.scenes import open_split
+from gluon_mp._cli.segmentation.segment_flags import parse_train_args
 from segmentation import test as evaluation
-from segmentation.data import open_split
-from segmentation.options import parse_train_args
+from segmentation import train
 
 NAMES = ["a", "b 1", "c.é", "d"]
 TINY = "--backbone resnet18 --base-size 24 --crop-size 16 --batch-size 2 --epochs 1"
@@ -35,7 +38,8 @@ class Pixelwise(mx.gluon.HybridBlock):
 def voc(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(common.folder, "plot_curves", lambda *_: None)
-    monkeypatch.setitem(models._MODELS, "fcn", Pixelwise)
+    monkeypatch.setattr(results, "_save_figure", lambda *_: None)
+    monkeypatch.setitem(segmenters._MODELS, "fcn", Pixelwise)
     root = tmp_path / "VOC2012"
     for folder in ("JPEGImages", "SegmentationClass", "ImageSets/Segmentation"):
         (root / folder).mkdir(parents=True)
@@ -44,7 +48,7 @@ def voc(tmp_path, monkeypatch):
         Image.fromarray(image).save(root / f"JPEGImages/{name}.jpg", subsampling=0)
         mask = Image.fromarray(MASK.astype(np.uint16) if mode == "I;16" else MASK)
         if mode == "P":
-            mask.putpalette(evaluation.PALETTE.tobytes())
+            mask.putpalette(pictures.PALETTE.tobytes())
         mask.convert(mode).save(root / f"SegmentationClass/{name}.png")
     for split in ("train", "val", "test"):
         (root / f"ImageSets/Segmentation/{split}.txt").write_text("\n".join(NAMES), "utf-8")
@@ -70,7 +74,7 @@ def test_the_loss_ignores_255_and_weighs_the_auxiliary_gradient(precision, hybri
     heads = [mx.nd.array(logits), mx.nd.array(logits)]
     for head in heads:
         head.attach_grad()
-    loss_fn = models.SegmentationLoss(aux_weight=0.2)
+    loss_fn = segmenters.SegmentationLoss(aux_weight=0.2)
     loss_fn.hybridize(hybridize)
     with mx.autograd.record():
         loss = loss_fn(mx.nd.array(labels), *heads)
@@ -120,7 +124,7 @@ def test_lists_and_masks_work_as_people_save_them(voc, text, encoding):
         (None, "is missing"),
         (MASK[1:], "is 24x17, but its image is 24x18"),
         (MASK // 8, "has the label 31"),
-        (evaluation.PALETTE[MASK], "is in colour"),
+        (pictures.PALETTE[MASK], "is in colour"),
     ],
 )
 def test_a_bad_mask_is_named(voc, mask, message):
@@ -138,6 +142,13 @@ def test_a_listed_image_that_is_absent_is_named_with_its_line(voc):
         read_all()
 
 
+def test_without_a_val_list_a_share_is_held_out(voc):
+    (voc / "ImageSets/Segmentation/val.txt").unlink()
+    (held,), kept = read_all(split="val")[0], read_all()[0]
+    assert sorted([held, *kept]) == NAMES
+    assert read_all("--data-dir VOC2012 --num-classes 3 --no-val")[0] == NAMES
+
+
 def test_gluoncv_data_sets_are_read_with_255_ignored(voc):
     (voc / "ImageSets/Segmentation/val.txt").write_text("a\n")
     names, masks = read_all("--dataset pascal --data-dir .", "val")
@@ -149,13 +160,13 @@ def test_gluoncv_data_sets_are_read_with_255_ignored(voc):
 def test_each_model_takes_a_mixed_precision_step_with_both_heads(flags):
     args = parse_train_args(f"{TINY} {flags} --aux --amp --auto-layout".split())
     with common.Run(args) as run:
-        net = models.build(args, 3, run.devices)
+        net = segmenters.build(args, 3, run.devices)
         run.prepare(net).hybridize()
         trainer = run.trainer(net.collect_params(), "sgd", {"learning_rate": 0.01})
         watched = [net.conv1.weight, net.head.block[-1].weight, net.auxlayer.block[-1].weight]
         before = [weight.data().asnumpy() for weight in watched]
         images, masks = np.random.randint(0, 256, (2, 16, 16, 3)), np.ones((2, 16, 16))
-        loss = train.train_step(run, net, trainer, models.SegmentationLoss(0.5), images, masks)
+        loss = train.train_step(run, net, trainer, segmenters.SegmentationLoss(0.5), images, masks)
     assert np.isfinite(loss)
     assert [weight.lr_mult for weight in watched] == [1, 10, 10]
     assert all((w.data().asnumpy() != old).any() for w, old in zip(watched, before, strict=True))
@@ -167,8 +178,9 @@ def test_a_backbone_starts_from_a_classifier_file(tmp_path):
     classifier(mx.nd.zeros((1, 3, 8, 8)))
     classifier.save_parameters(str(tmp_path / "a.params"))
     args = parse_train_args([*TINY.split(), "--backbone-params", str(tmp_path / "a.params")])
-    net = models.build(args, 3, [mx.cpu()])
-    models.load_backbone(net, args, [mx.cpu()])
+    net = segmenters.build(args, 3, [mx.cpu()])
+    with common.Run(args) as run:
+        segmenters.load_start(run, net, [])
     assert (net.layer4[1].conv2.weight.data().asnumpy() == 0.5).all()
 
 
@@ -180,13 +192,15 @@ def test_a_trained_run_is_scored_and_drawn(voc, capsys):
     row = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
     assert list(row) == ["epoch", "train_loss", "val_pixacc", "val_miou", "images_per_sec"]
     assert row["val_miou"] > 0.9
+    iou = np.genfromtxt(run / "classes.csv", delimiter=",", skip_header=1, usecols=3)
+    assert np.nanmean(iou) == pytest.approx(row["val_miou"], abs=1e-5)
 
     train.main(["--resume", "--eval"])
     assert printed(capsys)["val_miou"] == row["val_miou"]
     evaluation.main(["--resume", str(run)])
     assert printed(capsys)["val_miou"] == row["val_miou"]
     evaluation.main(["--resume", str(run / "final.params"), "--mode", "testval", "--amp"])
-    assert "road   1.0000" in capsys.readouterr().out
+    assert re.search(r"^road +576 +1.0000 +1.0000$", capsys.readouterr().out, re.MULTILINE)
     assert Image.open(run / "predictions/overlays/b 1.png").size == (3 * 24, 18)
 
     (voc / "SegmentationClass/a.png").unlink()

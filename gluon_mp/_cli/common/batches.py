@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .files import InputError
+from ..errors import InputError
 
 #: Takes a sample's index and its own random generator; returns the sample's fields.
 Load = Callable[[int, np.random.Generator], Any]

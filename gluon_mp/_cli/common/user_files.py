@@ -2,31 +2,41 @@
 
 import codecs
 import io
-import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import mxnet as mx
 
+from ... import _files
+from ..errors import InputError, last_line
 
-class InputError(Exception):
-    """A fault in the user's data or flags. `Run` prints it without a traceback."""
+
+class _WriteError(OSError):
+    """Names the user's file, where the system names the scratch file or none."""
 
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yields a scratch path with `target`'s suffix, which replaces `target` on success."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{os.getpid()}-{target.name}")
+    """Yields a scratch path that replaces `target` on success. An OSError names `target`."""
     try:
-        yield scratch
-        with scratch.open("rb") as written:
-            os.fsync(written.fileno())
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
+        with _files.replacing(target) as scratch:
+            yield scratch
+    except _WriteError:
+        raise
+    except OSError as error:
+        cause = error.strerror or str(error)
+        raise _WriteError(error.errno, f"cannot be written ({cause})", str(target)) from error
+
+
+def write_params(scratch: Path, write: Callable[[str], object]) -> None:
+    """Has `write` save arrays, and reads them back: MXNet can miss the end of a full disk."""
+    try:
+        write(str(scratch))
+        mx.nd.load(str(scratch))
+    except mx.MXNetError as error:
+        raise OSError("the disk is full, or limits a file's size") from error
 
 
 def read_lines(file: Path) -> list[str]:
@@ -51,9 +61,8 @@ def load_weights(net: mx.gluon.Block, file: Path, devices: list[mx.Context], **k
     try:
         net.load_parameters(str(file), ctx=devices, cast_dtype=True, **kwargs)
     except (AssertionError, ValueError, mx.MXNetError) as error:
-        cause = str(error).strip().splitlines()[-1][:200]
         raise InputError(
-            f"{file} does not hold this model's weights ({cause}); "
+            f"{file} does not hold this model's weights ({last_line(error)}); "
             "give the model flags and the classes that it was trained with"
         ) from error
 

@@ -9,7 +9,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,10 +21,11 @@ from tqdm import tqdm
 import gluon_mp
 from gluon_mp import amp
 
+from ..errors import InputError, reported
+from ..threads import share_of_cores
 from . import cluster, folder
-from .files import InputError, load_weights, replacing
-from .loader import Collate, Load, Loader, stack
-from .threads import CORES
+from .batches import Collate, Load, Loader, stack
+from .user_files import load_weights, replacing, write_params
 
 _PLOT_INTERVAL_SECONDS = 60
 _ECHO_SECONDS = 0.5
@@ -44,6 +45,17 @@ class _Progress:
     history: list[dict[str, Any]] = field(default_factory=list)
 
 
+class _LogFile(logging.FileHandler):
+    """On a full disk it loses lines in silence, and the next result to be saved gives the cause."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        pass
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
 class Run:
     """A context manager that applies the shared flags, and undoes them on leaving."""
 
@@ -58,19 +70,17 @@ class Run:
         self._log = logging.Logger("run")
 
     def __enter__(self) -> "Run":
-        try:
+        with reported():
             self._start()
-        except InputError as error:
-            sys.exit(f"error: {error}")
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with self._undo:
+        with reported(OSError, FloatingPointError), self._undo:
             # Data is read between steps, so the work done before a bad file can be kept.
             if isinstance(error, InputError) and self._saved and self.position:
                 self._save_for_later()
-        if isinstance(error, InputError | FloatingPointError):
-            sys.exit(f"error: {error}")
+            if isinstance(error, InputError | OSError | FloatingPointError):
+                raise error
 
     def _start(self) -> None:
         args = self.args
@@ -159,7 +169,8 @@ class Run:
         args, ranks = self.args, self.cluster
         workers = args.workers
         if workers is None:
-            workers = min(CORES, 8) if args.num_gpus or CORES > 2 else 0
+            cores = share_of_cores()
+            workers = min(cores, 8) if args.num_gpus or cores > 2 else 0
         ahead = 2 if args.num_gpus else 0
         return Loader(
             load,
@@ -173,6 +184,12 @@ class Run:
             workers,
             ahead,
         )
+
+    def gather(self, rows: np.ndarray, count: int) -> np.ndarray:
+        """Joins the ranks' rows, one for each of `count` validation samples, in their order."""
+        table = np.zeros((count, rows.shape[1]))
+        table[self.cluster.rank :: self.cluster.size] = rows
+        return self.cluster.sum(table)
 
     def split(self, batch: np.ndarray) -> list[mx.nd.NDArray]:
         """A slice of the batch on each device, or on the first few if it is short."""
@@ -285,7 +302,10 @@ class Run:
         if self.is_chief:
             self._open_folder()
             with replacing(self.args.save_dir / name) as scratch:
-                write(str(scratch))
+                if name.endswith(".params"):
+                    write_params(scratch, write)
+                else:
+                    write(str(scratch))
             folder.note_output(self.args.save_dir, name)
 
     def _open_folder(self) -> None:
@@ -295,9 +315,9 @@ class Run:
         try:
             aside = None if self.args.resume == home / folder.CHECKPOINT else folder.set_aside(home)
             folder.write_arguments(home, vars(self.args))
-            handler = logging.FileHandler(home / self.args.logging_file, encoding="utf-8")
+            handler = _LogFile(home / self.args.logging_file, encoding="utf-8")
         except OSError as error:
-            raise InputError(f"cannot write to {home} ({error}); change --save-dir") from error
+            raise InputError(f"{error.filename}: {error.strerror}; change --save-dir") from error
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         self._log.addHandler(handler)
         self._undo.callback(handler.close)

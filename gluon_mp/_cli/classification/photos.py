@@ -12,8 +12,9 @@ from pathlib import Path
 import mxnet as mx
 import numpy as np
 
-import common
-from common import InputError
+from .. import common
+from ..common.folder import read_arguments
+from ..errors import InputError
 
 _SPLIT_FOLDERS = {"train": ("train", "training"), "val": ("val", "valid", "validation")}
 _DIGITS_FOR_TRAINING = 1437
@@ -25,6 +26,8 @@ class Split:
     count: int
     #: From an index to RGB bytes and a class number.
     read: Callable[[int], tuple[np.ndarray, int]]
+    #: From an index to the image's file, or what stands for it.
+    name: Callable[[int], str] = str
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,14 @@ class Data:
     classes: list[str]
     train: Split
     val: Split
+    #: What the user should know about how the data was read.
+    notes: tuple[str, ...] = ()
 
 
 def open_data(args: argparse.Namespace) -> Data:
     if args.use_rec:
         return _record_data(args)
-    data = _folder_data(args.data_dir, args.eval) if args.data_dir else _digits()
+    data = _folder_data(args) if args.data_dir else _digits()
     if args.num_classes not in (None, len(data.classes)):
         raise InputError(
             f"--num-classes is {args.num_classes}, but {data.name} has {len(data.classes)}; "
@@ -60,68 +65,87 @@ def _digits() -> Data:
     return Data("UCI handwritten digits, from scikit-learn", list("0123456789"), train, val)
 
 
-def _folder_data(root: Path, val_only: bool) -> Data:
-    val_folder = _split_folder(root, "val")
-    train_folder = val_folder if val_only else _split_folder(root, "train")
-    train, val = _class_folders(train_folder), _class_folders(val_folder)
-    differences = [
-        f"{', '.join(map(repr, sorted(extra)))} only in {folder}"
-        for extra, folder in ((train.keys() - val, train_folder), (val.keys() - train, val_folder))
-        if extra
-    ]
-    if differences:
+def _folder_data(args: argparse.Namespace) -> Data:
+    # The results may be inside the data's folder, as in `--data-dir . --save-dir runs/first`.
+    inside = (f for f in (args.save_dir, *args.save_dir.parents) if args.data_dir in f.parents)
+    root, finder = args.data_dir, common.ImageFinder(*inside)
+    if not root.is_dir():
+        raise InputError(f"there is no folder {root}; check --data-dir")
+    train_folder, val_folder = _split_folder(root, "train"), _split_folder(root, "val")
+    if val_folder and not train_folder and not args.eval:
+        raise InputError(f"there is no folder {root / 'train'} beside {val_folder}; add it")
+    val = _classes_in(val_folder, finder) if val_folder else {}
+    if val_folder and not train_folder:
+        source = args.resume or args.weights_file or args.resume_params
+        known = read_arguments(source.parent).get("classes") if source else None
+        train: dict[str, list[str]] = {name: [] for name in known or val}
+        home = source.parent if known else val_folder
+    else:
+        home = train_folder or root
+        train = _classes_in(home, finder)
+        _check_not_empty(train, home, finder)
+    if extra := sorted(val.keys() - train.keys()):
         raise InputError(
-            f"the splits' classes differ: {'; '.join(differences)}; rename, add or remove folders"
+            f"{val_folder} has the class {extra[0]!r}, which {home} lacks; rename or remove it"
         )
-    classes = sorted(train)
+    classes, notes = sorted(train), [finder.passed_over()]
+    if not val_folder:
+        train, val = _hold_out(train, home, args)
+        notes.append(
+            f"There is no val folder, so {args.val_fraction:.0%} of each class is held out"
+        )
+    if not any(val.values()):
+        raise InputError(
+            f"{val_folder or home} has no images to validate on; add some. {notes[0]}".strip()
+        )
+    if absent := [name for name in classes if not val.get(name)]:
+        notes.append(f"Classes with no validation image: {', '.join(absent[:20])}")
 
-    def split(folders: dict[str, Path]) -> Split:
-        files = [(f, label) for label, name in enumerate(classes) for f in _images(folders[name])]
-        return Split(len(files), lambda i: (common.read_rgb(files[i][0]), files[i][1]))
+    def split(images: dict[str, list[str]]) -> Split:
+        files = [(f, label) for label, name in enumerate(classes) for f in images.get(name, ())]
+        return Split(
+            len(files), lambda i: (common.read_rgb(files[i][0]), files[i][1]), lambda i: files[i][0]
+        )
 
-    return Data(str(root), classes, split(train), split(val))
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")
-
-
-def _split_folder(root: Path, split: str) -> Path:
-    for name in _SPLIT_FOLDERS[split]:
-        for folder in sorted(root.glob("*")):
-            if folder.name.lower() == name and folder.is_dir():
-                return folder
-    raise InputError(
-        f"there is no folder {root / split}; --data-dir must hold train/CLASS/ and val/CLASS/, "
-        "or train.rec and val.rec with --use-rec"
-    )
+    return Data(str(root), classes, split(train), split(val), tuple(filter(None, notes)))
 
 
-def _class_folders(split: Path) -> dict[str, Path]:
+def _split_folder(root: Path, split: str) -> Path | None:
+    folders = [folder for folder in sorted(root.iterdir()) if folder.is_dir()]
+    matches = (f for name in _SPLIT_FOLDERS[split] for f in folders if f.name.lower() == name)
+    return next(matches, None)
+
+
+def _classes_in(split: Path, finder: common.ImageFinder) -> dict[str, list[str]]:
+    """The images of each class folder."""
     # macOS stores an accent apart from its letter, so one name can have two spellings.
-    folders = {
-        unicodedata.normalize("NFC", folder.name): folder
+    classes = {
+        unicodedata.normalize("NFC", folder.name): finder.under(folder)
         for folder in split.iterdir()
-        if folder.is_dir() and _is_visible(folder.name)
+        if folder.is_dir() and finder.enters(folder)
     }
-    if not folders:
+    if not classes:
         raise InputError(f"{split} has no class folders; put each image in {split / 'CLASS'}")
-    return folders
+    return classes
 
 
-def _images(folder: Path) -> list[str]:
-    files = []
-    for parent, subfolders, names in os.walk(folder):
-        subfolders[:] = filter(_is_visible, subfolders)
-        files += [
-            os.path.join(parent, name)
-            for name in filter(_is_visible, names)
-            if os.path.splitext(name)[1].lower() in common.IMAGE_SUFFIXES
-        ]
-    if not files:
+def _check_not_empty(classes: dict[str, list[str]], home: Path, finder: common.ImageFinder) -> None:
+    if empty := sorted(name for name, files in classes.items() if not files):
         kinds = " ".join(sorted(common.IMAGE_SUFFIXES))
-        raise InputError(f"{folder} has no images ({kinds}); add some or remove the class")
-    return sorted(files)
+        fault = f"{home / empty[0]} has no images ({kinds}); add some or remove the class."
+        raise InputError(f"{fault} {finder.passed_over()}".strip())
+
+
+def _hold_out(
+    classes: dict[str, list[str]], home: Path, args: argparse.Namespace
+) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    train, val = {}, {}
+    for name, files in classes.items():
+        keys = {file: os.path.relpath(file, home) for file in files}
+        chosen = common.held_out(list(keys.values()), args)
+        train[name] = [file for file in files if keys[file] not in chosen]
+        val[name] = [file for file in files if keys[file] in chosen]
+    return train, val
 
 
 class _Records:
@@ -169,7 +193,7 @@ class _Records:
             name, content, label = self.unpack(index, classes)
             return common.read_rgb(name, content), label
 
-        return Split(len(self.keys), read)
+        return Split(len(self.keys), read, lambda index: f"record {self.keys[index]}")
 
 
 def _record_data(args: argparse.Namespace) -> Data:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import mxnet as mx
 
-import common
-from common import number, path
+from .. import common, weights
+from ..common import flags, number, path
 
 IGNORE = 255
 MODELS = ("fcn", "psp", "deeplab")
@@ -16,6 +16,14 @@ BACKBONES = (
     *(f"resnet{depth}" for depth in (18, 34, 50, 101, 152)),
     *(f"resnest{depth}" for depth in (50, 101, 200, 269)),
 )
+#: The variants of GluonCV's ResNet, which differ in their first layers and their shortcuts.
+STEMS: dict[str, dict[str, int]] = {
+    "v1b": {},
+    "v1c": {"deep_stem": True},
+    "v1d": {"deep_stem": True, "avg_down": True},
+    "v1e": {"deep_stem": True, "avg_down": True, "stem_width": 64},
+    "v1s": {"deep_stem": True, "stem_width": 64},
+}
 #: GluonCV's data sets, and their short names in its model zoo.
 DATASETS = {
     "pascal_voc": "voc",
@@ -28,6 +36,7 @@ DATASETS = {
 _ALIASES = {"pascal": "pascal_voc", "pspnet": "psp", "deeplabv3": "deeplab"}
 _DEFAULTS = {"backbone": "resnet50", "base_size": 520, "crop_size": 480, "epochs": 50, "lr": 1e-3}
 _SAMPLE = {"backbone": "resnet18", "base_size": 64, "crop_size": 48, "epochs": 5, "lr": 1e-2}
+_FINE_TUNING_RATE = 3e-4
 _COUNT, _SIZE, _AMOUNT = number(int, 0), number(int, 1), number(float, 0)
 _PIXELS = number(int, 8, 16384)
 
@@ -39,15 +48,20 @@ def _name(text: str) -> str:
 # fmt: off
 def _parser(description: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=common.HelpFormatter)
-    add = parser.add_argument_group("data").add_argument
+    group = parser.add_argument_group("data")
+    add = group.add_argument
     add("--data-dir", type=path, help="a folder in Pascal VOC layout, or the root of --dataset")
     add("--num-classes", type=number(int, 2, IGNORE), help="labels run from 0; 255 is ignored")
     add("--dataset", type=_name, choices=DATASETS, help="one of GluonCV's, already on this machine")
     add("--base-size", type=_PIXELS, help="the long side, before random scaling (default: 520)")
     add("--crop-size", type=_PIXELS, help="the side of the network's input (default: 480)")
+    common.add_holdout_flags(group)
+    flags.add_normalisation_flags(group)
     add = parser.add_argument_group("model").add_argument
-    add("--model", type=_name, choices=MODELS, default="fcn", help="FCN, PSPNet or DeepLabV3")
+    add("--model", type=_name, choices=MODELS, help="FCN, PSPNet or DeepLabV3 (default: fcn)")
     add("--backbone", type=str.lower, choices=BACKBONES, help="(default: resnet50)")
+    add("--stem", type=str.lower, choices=STEMS,
+        help="the ResNet's variant (default: that of --weights, or v1b to depth 34 and then v1s)")
     add("--model-zoo", type=str.lower, help="both at once, as in psp_resnet50_ade")
     add("--pretrained", action="store_true", help="download GluonCV's weights for the whole model")
     add("--aux", action="store_true", help="add an auxiliary head")
@@ -58,7 +72,10 @@ def _parser(description: str) -> argparse.ArgumentParser:
 
 def _train_parser() -> argparse.ArgumentParser:
     parser = _parser("Train a segmentation model. With no data, it trains on synthetic shapes.")
-    add = parser.add_argument_group("training").add_argument
+    parser.prog = "gluon-mp segment"
+    group = parser.add_argument_group("training")
+    add = group.add_argument
+    weights.add_weights_flag(group)
     add("--train-split", default="train", help="the list to train on")
     add("--backbone-params", type=path, help="start the backbone from a classifier's .params file")
     add("--pretrained-base", action="store_true", help="download ImageNet weights for the backbone")
@@ -68,8 +85,10 @@ def _train_parser() -> argparse.ArgumentParser:
     add("--start_epoch", "--start-epoch", type=_COUNT, default=0, help="with a .params file")
     add("--batch-size", type=_SIZE, default=16, help="over all of a process's devices")
     add("--test-batch-size", type=_SIZE, default=16, help="for validation")
-    add("--optimizer", type=str.lower, default="sgd", help="any in gluon_mp.optimizer")
-    add("--lr", type=_AMOUNT, help="the backbone's; heads get ten times as much (default: 0.001)")
+    add("--optimizer", type=str.lower,
+        help="any in gluon_mp.optimizer (default: sgd; adam with --weights)")
+    add("--lr", type=_AMOUNT, help="the backbone's; heads get ten times as much (default: 0.001; "
+        "with --weights 0.0003, or 0.003 for SGD and its kin)")
     add("--warmup-epochs", type=_COUNT, default=0, help="of a linear rise to --lr")
     add("--momentum", type=number(float, 0, 1), default=0.9, help="for optimizers that have one")
     add("--weight-decay", type=_AMOUNT, default=1e-4, help="on every parameter, unless --no-wd")
@@ -104,6 +123,7 @@ def _test_parser() -> argparse.ArgumentParser:
                  "--calib-mode"):
         add(flag, dest="int8", nargs="?", const=flag, help=argparse.SUPPRESS)
     common.add_precision_flags(parser)
+    parser.set_defaults(weights=None, train_split="train", no_val=False)  # a run's replace these
     return parser
 # fmt: on
 
@@ -114,8 +134,11 @@ def parse_train_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     checkname = parser.parse_args(argv).checkname
     parser.set_defaults(save_dir=str(Path("runs", "segmentation", checkname)))
     args = _parse(parser, argv)
-    if args.eval and not (args.resume or args.pretrained):
-        parser.error("--eval needs weights: give --resume or --pretrained")
+    common.fill_defaults(args, {"optimizer": "sgd"})
+    if args.eval and not (args.resume or args.pretrained or args.weights):
+        parser.error("--eval needs weights: give --resume, --weights or --pretrained")
+    if args.weights_file and (args.backbone_params or args.pretrained or args.pretrained_base):
+        parser.error("--weights excludes --backbone-params, --pretrained and --pretrained-base")
     if args.start_epoch >= args.epochs:
         parser.error(f"--start_epoch {args.start_epoch} leaves no epoch; raise --epochs")
     if args.num_gpus and args.batch_size % args.num_gpus:
@@ -144,6 +167,18 @@ def parse_test_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     return args
 
 
+def _follow_weights(args: argparse.Namespace) -> None:
+    """Takes the backbone and its input from --weights, and defaults that suit fine-tuning."""
+    suggested, segments = weights.suggested_flags(args)
+    if not segments:
+        suggested.pop("model", None)  # a classifier's name
+    common.fill_defaults(args, {k: v for k, v in suggested.items() if k in vars(args)})
+    if args.weights_file:
+        common.fill_defaults(args, {"optimizer": "adam"})
+        rate = flags.fine_tuning_rate(args.optimizer, _FINE_TUNING_RATE)
+        common.fill_defaults(args, {"lr": rate})
+
+
 def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argparse.Namespace:
     parser.set_defaults(num_gpus=mx.context.num_gpus())
     args = common.parse_args(parser, argv)
@@ -152,7 +187,12 @@ def _parse(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> argpa
         args.backbone = re.sub("_.*", "", rest)
         if args.model not in MODELS or args.backbone not in BACKBONES:
             parser.error(f"--model-zoo {args.model_zoo} is not an FCN, PSPNet or DeepLabV3")
+    _follow_weights(args)
+    flags.settle_normalisation(parser, args)
+    common.fill_defaults(args, {"model": "fcn"})
     common.fill_defaults(args, _DEFAULTS if args.data_dir or args.dataset else _SAMPLE)
+    if args.backbone not in BACKBONES or (args.stem and "resnest" in args.backbone):
+        parser.error(f"there is no backbone {args.backbone} with the stem {args.stem}")
     if args.data_dir and not (args.dataset or args.num_classes):
         parser.error("--data-dir needs --num-classes, which does not count the ignored label 255")
     if args.pretrained and not (args.model_zoo or args.dataset):

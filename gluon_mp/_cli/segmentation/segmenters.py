@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import mxnet as mx
-from gluoncv.model_zoo import deeplabv3, fcn, model_store, pspnet
+from gluoncv.model_zoo import deeplabv3, fcn, model_store, pspnet, resnetv1b
 from mxnet.gluon import nn
 
-import common
-from common import InputError
-
-from .options import DATASETS, IGNORE
+from .. import common, weights
+from ..errors import InputError, last_line
+from .segment_flags import DATASETS, IGNORE, STEMS
 
 _MODELS = {"fcn": fcn.FCN, "psp": pspnet.PSPNet, "deeplab": deeplabv3.DeepLabV3}
 _NARROW_BACKBONES = ("resnet18", "resnet34")
+_BACKBONE_LAYERS = ("conv1", "bn1", "layer1", "layer2", "layer3", "layer4")
 
 
 class SegmentationLoss(mx.gluon.HybridBlock):
@@ -57,6 +57,8 @@ def build(args: argparse.Namespace, classes: int, devices: list[mx.Context]) -> 
             crop_size=args.crop_size,
             **norm,
         )
+    if args.stem:
+        _replace_backbone(net, args, norm)
     if args.backbone in _NARROW_BACKBONES:
         _narrow_heads(net, args, classes, norm)
     net.initialize(mx.init.MSRAPrelu(), ctx=devices, force_reinit=True)
@@ -68,15 +70,35 @@ def build(args: argparse.Namespace, classes: int, devices: list[mx.Context]) -> 
     return net
 
 
-def load_backbone(net: mx.gluon.Block, args: argparse.Namespace, devices: list[mx.Context]) -> None:
-    """Copies in the classifier that --backbone-params or --pretrained-base names."""
-    suffix = "_v1b" if args.backbone in _NARROW_BACKBONES else "_v1s"
-    name = args.backbone if args.backbone.startswith("resnest") else args.backbone + suffix
-    classifier = mx.gluon.Block()
-    for layer in ("conv1", "bn1", "layer1", "layer2", "layer3", "layer4"):
-        setattr(classifier, layer, getattr(net, layer))
-    classifier.fc = nn.Dense(0)  # takes the file's classifier, of any size
-    common.load_weights(classifier, args.backbone_params or _download(name), devices)
+def load_start(run: common.Run, net: mx.gluon.Block, classes: list[str]) -> None:
+    """Copies in what --weights, --backbone-params or --pretrained-base names, if anything."""
+    args = run.args
+    file = args.weights_file or args.backbone_params
+    if args.resume or not (file or args.pretrained_base):
+        return
+    if not file:
+        stem = args.stem or ("v1b" if args.backbone in _NARROW_BACKBONES else "v1s")
+        file = _download(args.backbone + ("" if "resnest" in args.backbone else f"_{stem}"))
+    source = weights.read(file, args.weights or str(file))
+    if source.segments:
+        new_head = weights.fit_segmenter(net, source, classes)
+        run.log(f"Loaded {source.origin}{', with a new last layer' * new_head}")
+    else:
+        weights.fit_backbone(net, source)
+        new_head = True
+        run.log(f"Loaded {source.origin} into the backbone")
+    if new_head and args.eval and not args.pretrained:
+        raise InputError(f"{source.origin} does not segment these classes; train it first")
+
+
+def _replace_backbone(net: Any, args: argparse.Namespace, norm: dict[str, Any]) -> None:
+    """GluonCV's models have one stem for each depth, and published weights often another."""
+    with net.name_scope():
+        resnet = getattr(resnetv1b, f"{args.backbone}_v1b")
+        backbone = resnet(dilated=True, **STEMS[args.stem], **norm)
+    for layer in _BACKBONE_LAYERS:
+        delattr(net, layer)  # Gluon refuses to replace a Block by one of another type
+        setattr(net, layer, getattr(backbone, layer))
 
 
 def _download(name: str) -> Path:
@@ -84,7 +106,7 @@ def _download(name: str) -> Path:
         return Path(model_store.get_model_file(name))
     except (OSError, RuntimeError, ValueError) as error:
         raise InputError(
-            f"cannot get GluonCV's weights for {name} ({error}); use a file"
+            f"cannot get GluonCV's weights for {name} ({last_line(error)}); use --weights"
         ) from error
 
 

@@ -12,11 +12,11 @@ from typing import Any
 import cv2
 import gluoncv
 import numpy as np
+from PIL import ImageFile
 
-import common
-from common import InputError
-
-from .options import IGNORE
+from .. import common
+from ..errors import InputError
+from .segment_flags import IGNORE
 
 _SHAPES = ["background", "disc", "box", "line"]
 
@@ -35,7 +35,7 @@ def open_split(args: argparse.Namespace, split: str, masks: bool = True) -> Spli
     if args.dataset:
         data = _gluoncv_split(args.dataset, args.data_dir, split, masks)
     elif args.data_dir:
-        data = _voc_split(args.data_dir, args.num_classes, split, masks)
+        data = _voc_split(args, split, masks)
     else:
         data = _synthetic_split(split)
     if args.num_classes not in (None, len(data.classes)):
@@ -71,6 +71,7 @@ def _gluoncv_split(name: str, root: Path | None, split: str, masks: bool) -> Spl
         def _val_sync_transform(self, image: Any, mask: Any) -> tuple[Any, Any]:
             return self._img_transform(image), self._mask_transform(mask)
 
+    ImageFile.LOAD_TRUNCATED_IMAGES = name == "mhpv1"  # GluonCV sets it for that data set's sake
     try:
         options = {"root": str(root)} if root else {}
         data = Untransformed(split=split, mode="val" if masks else "test", **options)
@@ -97,8 +98,12 @@ def _gluoncv_split(name: str, root: Path | None, split: str, masks: bool) -> Spl
     return Split(name, list(map(str, classes)), [Path(str(file)).stem for file in files], read)
 
 
-def _voc_split(root: Path, classes: int, split: str, masks: bool) -> Split:
-    listing = _child(root, "ImageSets", "Segmentation", f"{split}.txt")
+def _voc_split(args: argparse.Namespace, split: str, masks: bool) -> Split:
+    root, classes = args.data_dir, args.num_classes
+    lists = _child(root, "ImageSets", "Segmentation")
+    has_val = any(_key(file.name) == "val.txt" for file in lists.iterdir())
+    divided = not (has_val or args.no_val) and split in ("val", args.train_split)
+    listing = _child(lists, f"{args.train_split if divided else split}.txt")
     images = _Folder(_child(root, "JPEGImages"), common.IMAGE_SUFFIXES)
     labels = _Folder(_child(root, "SegmentationClass"), frozenset({".png"})) if masks else None
     pairs = []
@@ -120,6 +125,11 @@ def _voc_split(root: Path, classes: int, split: str, masks: bool) -> Split:
         pairs.append((image, mask))
     if not pairs:
         raise InputError(f"{listing} is empty; list one image's name on each line")
+    title = str(listing)
+    if divided:
+        chosen = common.held_out(list(dict.fromkeys(image.stem for image, _ in pairs)), args)
+        pairs = [pair for pair in pairs if (pair[0].stem in chosen) == (split == "val")]
+        title += f" (there is no val.txt, so {args.val_fraction:.0%} is held out)"
 
     def read(index: int) -> tuple[np.ndarray, np.ndarray]:
         image_file, mask_file = pairs[index]
@@ -129,7 +139,7 @@ def _voc_split(root: Path, classes: int, split: str, masks: bool) -> Split:
             return _unlabelled(image)
         return image, _checked(_read_mask(mask_file), image, classes, str(mask_file))
 
-    return Split(str(listing), _class_names(root, classes), [i.stem for i, _ in pairs], read)
+    return Split(title, _class_names(root, classes), [i.stem for i, _ in pairs], read)
 
 
 def _key(name: str) -> str:

@@ -5,6 +5,7 @@ import math
 import cv2
 import numpy as np
 
+MIN_AREA = 0.08
 _JITTER = 0.4
 _LUMA = np.array([0.299, 0.587, 0.114])
 # The principal components of ImageNet's colours, in columns, each times its eigenvalue.
@@ -21,9 +22,11 @@ def centre_crop(image: np.ndarray, size: int, ratio: float = 1.0) -> np.ndarray:
     return cv2.resize(image[top : top + side, left : left + side], (size, size))
 
 
-def augment(image: np.ndarray, size: int, kind: str, rng: np.random.Generator) -> np.ndarray:
+def augment(
+    image: np.ndarray, size: int, kind: str, rng: np.random.Generator, min_area: float = MIN_AREA
+) -> np.ndarray:
     if kind == "imagenet":
-        image = _jitter_colours(_random_crop(image, size, rng), rng)
+        image = _jitter_colours(_random_crop(image, size, min_area, rng), rng)
     else:
         image = centre_crop(image, size)
     if kind in ("cifar", "shift"):
@@ -36,11 +39,13 @@ def augment(image: np.ndarray, size: int, kind: str, rng: np.random.Generator) -
     return image
 
 
-def _random_crop(image: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
-    """8% to 100% of the area, with sides in a ratio of 3:4 to 4:3."""
+def _random_crop(
+    image: np.ndarray, size: int, min_area: float, rng: np.random.Generator
+) -> np.ndarray:
+    """From `min_area` to all of the area, with sides in a ratio of 3:4 to 4:3."""
     height, width = image.shape[:2]
     for _ in range(10):
-        area, stretch = rng.uniform(0.08, 1) * height * width, (4 / 3) ** rng.uniform(-1, 1)
+        area, stretch = rng.uniform(min_area, 1) * height * width, (4 / 3) ** rng.uniform(-1, 1)
         rows, columns = round(math.sqrt(area / stretch)), round(math.sqrt(area * stretch))
         if 0 < rows <= height and 0 < columns <= width:
             top, left = rng.integers(height - rows + 1), rng.integers(width - columns + 1)

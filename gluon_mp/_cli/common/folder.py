@@ -7,20 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from .files import InputError, read_lines, replacing
+from ..errors import InputError
+from .user_files import read_lines, replacing
 
 ARGUMENTS = "args.json"
 CHECKPOINT = "checkpoint.safetensors"
 METRICS = "metrics.jsonl"
 CURVES = "curves.png"
+BEST, FINAL = "best.params", "final.params"
 #: Names the scripts' own outputs, one a line, to tell them from other files in the folder.
 _OUTPUTS = ".outputs"
 
 
 def note_output(folder: Path, name: str) -> None:
     if name not in _outputs(folder):
-        with (folder / _OUTPUTS).open("a") as listing:
-            listing.write(f"{name}\n")
+        with replacing(folder / _OUTPUTS) as scratch:
+            scratch.write_text("".join(f"{line}\n" for line in [*_outputs(folder), name]))
 
 
 def _outputs(folder: Path) -> list[str]:
@@ -46,6 +48,33 @@ def read_arguments(folder: Path) -> dict[str, Any]:
         return dict(json.loads(file.read_bytes())) if file.exists() else {}
     except (TypeError, ValueError) as error:
         raise InputError(f"{file} is damaged ({error}); remove it and repeat its flags") from error
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / ARGUMENTS).is_file() and (folder / CHECKPOINT).is_file()
+
+
+def final_weights(folder: Path) -> Path:
+    """The weights that the run in `folder` ended with. An unfinished run is refused."""
+    saved = read_arguments(folder)
+    if not saved:
+        raise InputError(f"{folder} is not a run: it has no {ARGUMENTS}; name a run's --save-dir")
+    # A run that was extended and then stopped still has the file of its earlier end.
+    planned, done = saved.get("num_epochs") or saved.get("epochs"), _epochs_done(folder)
+    if (folder / FINAL).is_file() and not 0 < done < (planned or 0):
+        return folder / FINAL
+    resumable = (folder / CHECKPOINT).is_file()
+    remedy = f"continue it with --resume {folder}" if resumable else "train it again"
+    if (folder / BEST).is_file():
+        remedy += f", or name {folder / BEST}"
+    raise InputError(f"the run in {folder} is unfinished ({done} of {planned} epochs); {remedy}")
+
+
+def _epochs_done(folder: Path) -> int:
+    try:
+        return int(json.loads(read_lines(folder / METRICS)[-1])["epoch"]) + 1
+    except (InputError, LookupError, TypeError, ValueError):
+        return 0
 
 
 def write_arguments(folder: Path, arguments: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 import cv2
 import numpy as np
 
-from .options import IGNORE
+from .segment_flags import IGNORE
 
 Pair = tuple[np.ndarray, np.ndarray]
 

@@ -7,10 +7,11 @@ import re
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from gluoncv import model_zoo
 
-import common
-from common import InputError
+from .. import common, weights
+from ..errors import InputError, last_line
 
 _IMAGENET_CLASSES = 1000
 _PRUNED = re.compile(r"resnet\d+_v1._0\.\d+")
@@ -47,7 +48,20 @@ def heads(outputs: Any) -> list[mx.nd.NDArray]:
     return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
 
 
-def student(args: argparse.Namespace, classes: int, devices: list[mx.Context]) -> mx.gluon.Block:
+def logits(run: common.Run, net: Any, images: np.ndarray) -> np.ndarray:
+    """The main classifier's scores for a batch of RGB bytes."""
+    inputs = common.to_network_input(images, run.args.rgb_mean, run.args.rgb_std)
+    outputs = [heads(net(part))[0] for part in run.split(inputs)]
+    return np.concatenate([output.asnumpy() for output in outputs]).astype(np.float32)
+
+
+def build(args: argparse.Namespace, classes: int, devices: list[mx.Context]) -> mx.gluon.Block:
+    """The model that the flags describe, with random weights."""
+    name, options = _name_and_options(args)
+    return _build(name, classes, args.input_size, devices, options)
+
+
+def _name_and_options(args: argparse.Namespace) -> tuple[str, dict[str, Any]]:
     name = args.model
     options: dict[str, Any] = {}
     if args.use_se and not name.startswith("se_"):
@@ -58,12 +72,27 @@ def student(args: argparse.Namespace, classes: int, devices: list[mx.Context]) -
         options["last_gamma"] = True
     if args.use_gn:
         options["norm_layer"] = GroupNorm
-    net = _build(name, classes, args.input_size, devices, options)
+    return name, options
+
+
+def student(run: common.Run, classes: list[str]) -> mx.gluon.Block:
+    """The model, with the weights that it starts from."""
+    args = run.args
+    net = build(args, len(classes), run.devices)
+    for param in weights.last_layer(net):
+        param.lr_mult *= args.head_lr_mult
     if args.resume_params:
-        common.load_weights(net, args.resume_params, devices)
+        common.load_weights(net, args.resume_params, run.devices)
+    elif args.weights_file:
+        source = weights.read(args.weights_file, args.weights)
+        new_head = weights.fit_classifier(net, source, classes)
+        if new_head and args.eval:
+            raise InputError(f"{args.weights} knows other classes than these; train it first")
+        run.log(f"Loaded {args.weights} into {args.model}{', with a new last layer' * new_head}")
     elif args.use_pretrained and not args.resume:
-        source = model_zoo.get_model(name, pretrained=True, **options).collect_params()
-        for ours, theirs in zip(net.collect_params().values(), source.values(), strict=True):
+        name, options = _name_and_options(args)
+        zoo = _zoo_model(name, {"pretrained": True, **options}).collect_params()
+        for ours, theirs in zip(net.collect_params().values(), zoo.values(), strict=True):
             if ours.shape == theirs.shape:  # a classifier for other classes starts afresh
                 ours.set_data(theirs.data())
     return net
@@ -82,6 +111,22 @@ def teacher(args: argparse.Namespace, classes: int, devices: list[mx.Context]) -
     return net
 
 
+def _zoo_model(name: str, options: dict[str, Any]) -> mx.gluon.Block:
+    try:
+        return model_zoo.get_model(name, **options)
+    except TypeError as error:
+        raise InputError(
+            f"{name} does not take these options ({error}); check --last-gamma, --use-gn "
+            "and --batch-norm"
+        ) from error
+    except (OSError, RuntimeError, ValueError) as error:
+        if not options["pretrained"]:
+            raise
+        raise InputError(
+            f"cannot get GluonCV's weights for {name} ({last_line(error)}); use --weights"
+        ) from error
+
+
 def _build(
     name: str, classes: int, size: int, devices: list[mx.Context], options: dict[str, Any]
 ) -> mx.gluon.Block:
@@ -95,13 +140,7 @@ def _build(
     options["num_classes" if name.startswith("hrnet") else "classes"] = classes
     if name.endswith("_gn") and not options["pretrained"]:
         name, options["norm_layer"] = name.removesuffix("_gn"), GroupNorm
-    try:
-        net = model_zoo.get_model(name, **options)
-    except TypeError as error:
-        raise InputError(
-            f"{name} does not take these options ({error}); check --last-gamma, --use-gn "
-            "and --batch-norm"
-        ) from error
+    net = _zoo_model(name, options)
     if not options["pretrained"]:
         if _PRUNED.fullmatch(name):  # pruning resets the classifier to ImageNet's size
             with net.name_scope():
@@ -111,7 +150,6 @@ def _build(
         heads(net(mx.nd.zeros((1, 3, size, size), devices[0])))[0].wait_to_read()
     except (mx.MXNetError, ValueError) as error:
         raise InputError(
-            f"{name} cannot take images of {size} px ({str(error).strip().splitlines()[-1]}); "
-            "raise --input-size"
+            f"{name} cannot take images of {size} px ({last_line(error)}); raise --input-size"
         ) from error
     return net

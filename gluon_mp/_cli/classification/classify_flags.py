@@ -3,11 +3,14 @@
 import argparse
 from collections.abc import Sequence
 
-import common
-from common import number, path
-from common.images import IMAGENET_MEAN, IMAGENET_STD
+from .. import common, weights
+from ..common import flags, number, path
+from .augment import MIN_AREA
 
 _DEFAULTS = {"model": "resnet50_v1", "num_epochs": 3, "lr_mode": "step"}
+_FROM_SCRATCH = {"optimizer": "nag", "lr": 0.1, "min_crop_area": MIN_AREA, "head_lr_mult": 1}
+_FINE_TUNING = {"optimizer": "adam", "lr_mode": "cosine", "min_crop_area": 0.4, "head_lr_mult": 10}
+_FINE_TUNING_RATE = 1e-3
 _DEMO = {"model": "cifar_resnet20_v1", "num_epochs": 10, "lr_mode": "cosine", "augment": "shift"}
 
 
@@ -15,20 +18,18 @@ def epoch_list(text: str) -> list[int]:
     return [int(part) for part in text.replace(",", " ").split()]
 
 
-def rgb(text: str) -> list[float]:
-    red, green, blue = map(number(float, 0), text.replace(",", " ").split())
-    return [red, green, blue]
-
-
 # fmt: off
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
+        "gluon-mp classify",
         description="Train or evaluate a GluonCV image classifier. With no data, it trains on "
         "scikit-learn's handwritten digits.", formatter_class=common.HelpFormatter)
     count, size, amount = number(int, 0), number(int, 1), number(float, 0)
 
-    add = parser.add_argument_group("data").add_argument
-    add("--data-dir", type=path, help="holds train/CLASS/... and val/CLASS/...")
+    group = parser.add_argument_group("data")
+    add = group.add_argument
+    add("--data-dir", type=path, help="holds train/CLASS/... and val/CLASS/..., or just CLASS/...")
+    common.add_holdout_flags(group)
     add("--use-rec", action="store_true", help="read train.rec and val.rec in --data-dir")
     for split in ("train", "val"):
         add(f"--rec-{split}", type=path, help="a RecordIO file; implies --use-rec")
@@ -41,11 +42,15 @@ def _parser() -> argparse.ArgumentParser:
         help="(default: imagenet; cifar for cifar_* models)")
     add("--crop-ratio", type=number(float, 0.05, 1),
         help="of the validation crop to the short side (default: 0.875 with --augment imagenet)")
-    add("--rgb-mean", type=rgb, default=IMAGENET_MEAN, help="subtracted from pixels, as R,G,B")
-    add("--rgb-std", type=rgb, default=IMAGENET_STD, help="divides pixels, as R,G,B")
+    add("--min-crop-area", type=number(float, 0.01, 1),
+        help="of a training crop with --augment imagenet (default: 0.08; 0.4 with --weights)")
+    flags.add_normalisation_flags(group)
 
-    add = parser.add_argument_group("model").add_argument
-    add("--model", type=str.lower, help="a name in GluonCV's model zoo (default: resnet50_v1)")
+    group = parser.add_argument_group("model")
+    add = group.add_argument
+    add("--model", type=str.lower,
+        help="a name in GluonCV's model zoo (default: the one that --weights fit, or resnet50_v1)")
+    weights.add_weights_flag(group)
     add("--mode", choices=("hybrid", "symbolic", "imperative"), default="hybrid",
         help="the first two hybridize")
     add("--use-pretrained", action="store_true", help="download and start from GluonCV's weights")
@@ -57,13 +62,17 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("optimization").add_argument
     add("--batch-size", type=size, default=32, help="on each device")
     add("--num-epochs", type=size, help="(default: 3)")
-    add("--optimizer", type=str.lower, default="nag", help="any in gluon_mp.optimizer")
-    add("--lr", type=amount, default=0.1, help="learning rate")
+    add("--optimizer", type=str.lower,
+        help="any in gluon_mp.optimizer (default: nag; adam with --weights)")
+    add("--lr", type=amount,
+        help="learning rate (default: 0.1; with --weights 0.001, or 0.01 for SGD and its kin)")
+    add("--head-lr-mult", type=amount,
+        help="the last layer's multiple of --lr (default: 1; 10 with --weights)")
     add("--momentum", type=number(float, 0, 1), default=0.9, help="for optimizers that have one")
     add("--wd", type=amount, default=1e-4, help="weight decay")
     add("--no-wd", action="store_true", help="no weight decay on biases, betas and gammas")
     add("--lr-mode", choices=("step", "poly", "cosine", "linear", "constant"),
-        help="(default: step)")
+        help="(default: step; cosine with --weights)")
     add("--lr-decay", type=amount, default=0.1, help="the factor of each step")
     add("--lr-decay-epoch", type=epoch_list, default="40,60", help="the epochs of the steps")
     add("--lr-decay-period", type=count, default=0, help="if not 0, a step every so many epochs")
@@ -89,18 +98,35 @@ def _parser() -> argparse.ArgumentParser:
 # fmt: on
 
 
+def _follow_weights(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    """Takes the model and its input from --weights, and defaults that suit fine-tuning."""
+    suggested, segments = weights.suggested_flags(args)
+    if segments:
+        parser.error(f"--weights {args.weights} is a segmentation model; use gluon-mp segment")
+    if args.model in (None, suggested.get("model")):
+        vars(args).update({k: True for k in ("use_se", "use_gn", "batch_norm") if k in suggested})
+    common.fill_defaults(args, {k: v for k, v in suggested.items() if k in vars(args)})
+    if args.weights:
+        common.fill_defaults(args, _FINE_TUNING)
+        rate = flags.fine_tuning_rate(args.optimizer, _FINE_TUNING_RATE)
+        common.fill_defaults(args, {"lr": rate})
+
+
 def parse_args(argv: Sequence[str] | None = None) -> argparse.Namespace:
     parser = _parser()
     args = common.parse_args(parser, argv)
     if args.data_backend != "mxnet":
         parser.error(f"--data-backend {args.data_backend}: DALI is not supported; use mxnet")
-    if args.eval and not (args.resume or args.resume_params or args.use_pretrained):
-        parser.error("--eval needs weights: give --resume, --resume-params or --use-pretrained")
+    if args.eval and not (args.resume or args.resume_params or args.use_pretrained or args.weights):
+        parser.error("--eval needs weights: give --resume, --weights or --resume-params")
+    if args.weights and not args.resume and (args.resume_params or args.use_pretrained):
+        parser.error("--weights, --resume-params and --use-pretrained exclude each other")
     if args.teacher_params and not args.teacher:
         parser.error("--teacher-params needs --teacher, the model that they belong to")
-    if 0 in args.rgb_std:
-        parser.error(f"--rgb-std {args.rgb_std} would divide by zero")
     args.use_rec = bool(args.use_rec or args.rec_train or args.rec_val)
+    _follow_weights(parser, args)
+    flags.settle_normalisation(parser, args)
+    common.fill_defaults(args, _FROM_SCRATCH)
     common.fill_defaults(args, _DEFAULTS if args.data_dir or args.use_rec else _DEMO)
     if args.model.startswith("cifar_"):
         common.fill_defaults(args, {"input_size": 32, "augment": "cifar"})

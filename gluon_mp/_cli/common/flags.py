@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .files import InputError
+from ..errors import InputError
+from ..threads import use_threads
 from .folder import CHECKPOINT, read_arguments
+from .images import IMAGENET_MEAN, IMAGENET_STD
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 _PRECISION = ("amp", "target_dtype", "auto_layout", "dtype", "opt_level", "loss_scale")
@@ -34,6 +36,11 @@ def optimizer_options(name: str, lr: float, wd: float, momentum: float) -> dict[
     return options | {"momentum": momentum} if name in _WITH_MOMENTUM else options
 
 
+def fine_tuning_rate(optimizer: str, adaptive: float) -> float:
+    """SGD and its kin need ten times the rate of the optimizers that normalise their steps."""
+    return adaptive * 10 if optimizer in _WITH_MOMENTUM and optimizer != "signum" else adaptive
+
+
 def path(text: str) -> Path:
     """An argument type. The path is absolute, so that a run resumes from any folder."""
     return Path(text).expanduser().absolute()
@@ -51,6 +58,23 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
 
     parse.__name__ = kind.__name__  # argparse names the type when the text is no number
     return parse
+
+
+def rgb(text: str) -> list[float]:
+    red, green, blue = map(number(float, 0), text.replace(",", " ").split())
+    return [red, green, blue]
+
+
+def add_normalisation_flags(group: argparse._ArgumentGroup) -> None:
+    default = "as R,G,B (default: that of --weights, or ImageNet's)"
+    group.add_argument("--rgb-mean", type=rgb, help=f"subtracted from pixels, {default}")
+    group.add_argument("--rgb-std", type=rgb, help=f"divides pixels, {default}")
+
+
+def settle_normalisation(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
+    fill_defaults(args, {"rgb_mean": IMAGENET_MEAN, "rgb_std": IMAGENET_STD})
+    if 0 in args.rgb_std:
+        parser.error(f"--rgb-std {args.rgb_std} would divide by zero")
 
 
 def _dtype(text: str) -> str:
@@ -111,8 +135,13 @@ def add_run_flags(parser: argparse.ArgumentParser, save_dir: str | None) -> None
 def parse_args(
     parser: argparse.ArgumentParser, argv: Sequence[str] | None = None
 ) -> argparse.Namespace:
-    """Parses and checks. Afterwards `args.resume` is a file or None."""
+    """Parses and checks. Afterwards `args.resume` is a file or None.
+
+    Without `argv` the process is the script, and gives MXNet its cores: call this first.
+    """
     args = parser.parse_args(argv)
+    if argv is None:
+        use_threads()
     if getattr(args, "resume", None):
         args = _resumed(parser, args, argv)
     if getattr(args, "horovod", False) and (args.kvstore.startswith("dist") or args.num_gpus > 1):

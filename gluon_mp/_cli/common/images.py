@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,18 +11,71 @@ from pathlib import Path
 os.environ.setdefault("OPENCV_IO_MAX_IMAGE_PIXELS", "178956970")
 import cv2
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
-from .files import InputError
+from ..errors import InputError
+from .folder import is_run
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".ppm", ".tif", ".tiff", ".webp"}
 )
+_LITTER = ("__macosx", "@eadir", "thumbs.db", "desktop.ini")
 IMAGENET_MEAN = (123.68, 116.779, 103.939)
 IMAGENET_STD = (58.393, 57.12, 57.375)
 
 # OpenCV's own pool would compete with the model's threads.
 cv2.setNumThreads(0)
+
+
+def is_visible(name: str) -> bool:
+    """Whether a file or folder is the user's own, and not one that a file manager has left."""
+    return not name.startswith(".") and name.lower() not in _LITTER
+
+
+class ImageFinder:
+    """Walks folders for images, and counts the other files that it meets."""
+
+    def __init__(self, *excluded: Path) -> None:
+        self._excluded = {folder.resolve() for folder in excluded}
+        self._others: Counter[str] = Counter()
+
+    def enters(self, folder: Path) -> bool:
+        """Runs and other results are no source of images."""
+        return (
+            is_visible(folder.name)
+            and not is_run(folder)
+            and folder.resolve() not in self._excluded
+        )
+
+    def under(self, folder: Path) -> list[str]:
+        def refuse(error: OSError) -> None:
+            raise error
+
+        files, seen = [], {folder.resolve()}
+        for parent, subfolders, names in os.walk(folder, onerror=refuse, followlinks=True):
+            inside = {
+                Path(parent, name).resolve(): name
+                for name in sorted(subfolders)
+                if self.enters(Path(parent, name))
+            }
+            subfolders[:] = [name for place, name in inside.items() if place not in seen]
+            seen |= inside.keys()
+            for name in filter(is_visible, names):
+                suffix = os.path.splitext(name)[1].lower()
+                if suffix in IMAGE_SUFFIXES:
+                    files.append(os.path.join(parent, name))
+                else:
+                    self._others[suffix or "with no suffix"] += 1
+        return sorted(files)
+
+    def passed_over(self) -> str:
+        """A sentence on the other files, or nothing."""
+        kinds = ", ".join(f"{count} {suffix}" for suffix, count in self._others.most_common(8))
+        total = self._others.total()
+        return (
+            kinds
+            and f"Passed over {total} file{'s' * (total > 1)} of a kind that is not read: {kinds}"
+        )
 
 
 @contextmanager
@@ -36,6 +90,7 @@ def _named(name: Path | str) -> Iterator[None]:
 @contextmanager
 def open_image(name: Path | str, content: bytes | None = None) -> Iterator[Image.Image]:
     """Opens a file, or `content` under that name. A failure to decode it names it."""
+    ImageFile.LOAD_TRUNCATED_IMAGES = False  # importing GluonCV sets it
     with _named(name), Image.open(name if content is None else io.BytesIO(content)) as image:
         yield image
 
@@ -58,7 +113,7 @@ def read_rgb(name: Path | str, content: bytes | None = None, upright: bool = Tru
                 cv2.imdecode(np.frombuffer(content, np.uint8), flags), cv2.COLOR_BGR2RGB
             )
     with open_image(name, content) as image:
-        if upright and "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation):
+        if upright:
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))

@@ -8,7 +8,7 @@ import numpy as np
 
 import gluon_mp
 
-from .files import InputError
+from ..errors import InputError
 
 
 class Cluster:

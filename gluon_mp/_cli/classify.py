@@ -1,0 +1,1 @@
+../../examples/imagenet/train_imagenet.py

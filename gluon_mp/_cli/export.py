@@ -1,0 +1,121 @@
+"""Writes a trained run as ONNX, or as MXNet's symbol and parameters, in float32."""
+
+import argparse
+import json
+import re
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import mxnet as mx
+import numpy as np
+
+from . import common
+from .classification.classifiers import heads
+from .common.user_files import write_params
+from .deployment.trained import RUN_HELP, Trained
+from .errors import InputError, last_line
+
+#: Of the largest logit. Float32 sums in another order differ by a hundredth of this.
+_TOLERANCE = 1e-3
+_MXNET_ENDINGS = re.compile(r"(-symbol)?\.json$|(-0000)?\.params$")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("gluon-mp export", description=__doc__)
+    parser.add_argument("run", metavar="RUN", type=Path, help=RUN_HELP)
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        help="NAME.onnx; or NAME, for NAME-symbol.json, NAME-0000.params and NAME-meta.json",
+    )
+    return parser
+
+
+class _Model:
+    """A run's stock graph, from `data` to the main head's logits."""
+
+    def __init__(self, trained: Trained) -> None:
+        self.trained, self.net = trained, trained.load([mx.cpu()])
+        self.symbol = heads(self.net(mx.sym.var("data")))[0]
+        used = set(self.symbol.list_inputs())
+        self.arrays = {k: p.data() for k, p in self.net.collect_params().items() if k in used}
+        self.shape = (3, trained.size, trained.size)
+
+    def check(self, exported: Callable[[np.ndarray], np.ndarray], reader: str) -> float:
+        """The largest difference from the model's logits, relative to their size."""
+        args, rng, worst = self.trained.args, np.random.default_rng(0), 0.0
+        for batch in (1, 3):
+            pixels = rng.integers(0, 256, (batch, *self.shape[1:], 3), np.uint8)
+            inputs = common.to_network_input(pixels, args.rgb_mean, args.rgb_std)
+            expected, actual = heads(self.net(mx.nd.array(inputs)))[0].asnumpy(), exported(inputs)
+            if not np.isfinite(expected).all():
+                raise InputError(f"{self.trained.file} gives scores that are not finite; retrain")
+            error = np.inf
+            if actual.shape == expected.shape:
+                error = np.abs(actual - expected).max() / max(np.abs(expected).max(), 1e-6)
+            if not error <= _TOLERANCE:
+                raise InputError(
+                    f"in {reader} the export's logits differ from the model's by {error:.2g} of "
+                    "their size, so nothing was written; please report this"
+                )
+            worst = max(worst, error)
+        return worst
+
+
+def _write_onnx(model: _Model, target: Path) -> str:
+    try:
+        import onnxruntime
+
+        from .deployment import to_onnx
+    except ImportError as error:
+        raise InputError(f"ONNX needs `pip install onnx onnxruntime` ({error})") from error
+    arrays = {name: array.asnumpy() for name, array in model.arrays.items()}
+    notes = {key: json.dumps(value) for key, value in model.trained.description().items()}
+    content = to_onnx.translate(model.symbol, arrays, model.shape, notes).SerializeToString()
+    with common.replacing(target) as scratch:
+        scratch.write_bytes(content)
+        try:
+            session = onnxruntime.InferenceSession(
+                scratch.read_bytes(), providers=["CPUExecutionProvider"]
+            )
+        except Exception as error:  # its errors have no base of their own
+            raise InputError(f"ONNX Runtime refuses the export ({last_line(error)})") from error
+        worst = model.check(lambda x: session.run(None, {"data": x})[0], "ONNX Runtime")
+    return f"Wrote {target}. In ONNX Runtime its logits are within {worst:.0e} of the model's"
+
+
+def _write_mxnet(model: _Model, output: Path) -> str:
+    prefix = _MXNET_ENDINGS.sub("", str(output))
+    targets = [Path(f"{prefix}-{end}") for end in ("symbol.json", "0000.params", "meta.json")]
+    states = set(model.symbol.list_auxiliary_states())
+    arrays = {f"{'aux' if k in states else 'arg'}:{k}": v for k, v in model.arrays.items()}
+    with ExitStack() as unfinished:  # none takes its place until all are written and checked
+        weights = unfinished.enter_context(common.replacing(targets[1]))
+        write_params(weights, partial(mx.nd.save, data=arrays))
+        graph = unfinished.enter_context(common.replacing(targets[0]))
+        graph.write_text(model.symbol.tojson(), encoding="utf-8")
+        notes = unfinished.enter_context(common.replacing(targets[2]))
+        notes.write_text(json.dumps(model.trained.description(), indent=2) + "\n")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Cannot decide type")  # it then takes float32
+            loaded = mx.gluon.SymbolBlock.imports(str(graph), ["data"], str(weights))
+        worst = model.check(lambda x: loaded(mx.nd.array(x)).asnumpy(), "MXNet")
+    return f"Wrote {', '.join(map(str, targets))}. Its logits are within {worst:.0e} of the model's"
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    suffix = args.output.suffix.lower()
+    if suffix[1:].isalpha() and suffix not in (".onnx", ".json", ".params"):
+        parser.error(f"--output cannot be a {suffix} file; give NAME.onnx, or NAME for MXNet's")
+    with common.reported(OSError):
+        if args.output.is_dir():
+            raise InputError(f"{args.output} is a folder; give a name in it, such as model.onnx")
+        write = _write_onnx if suffix == ".onnx" else _write_mxnet
+        print(write(_Model(Trained.at(args.run)), args.output))

@@ -1,0 +1,156 @@
+"""Labels images with a trained run: a table for a classifier, masks for a segmentation model."""
+
+import argparse
+import itertools
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from . import common
+from .classification import augment, classifiers, mistakes
+from .common import results
+from .deployment.trained import RUN_HELP, Trained
+from .errors import InputError
+from .segmentation import pictures, scores
+
+_PICTURES = Path("predictions")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "gluon-mp predict", description=__doc__, formatter_class=common.HelpFormatter
+    )
+    add, size = parser.add_argument, common.number(int, 1)
+    add("run", metavar="RUN", type=Path, help=RUN_HELP)
+    add("images", metavar="FILE_OR_FOLDER", type=Path, nargs="+", help="folders are walked")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        help=f"a CSV file (default: standard output), or a folder for masks (default: {_PICTURES})",
+    )
+    add("--top", type=size, metavar="K", help="add columns for the next labels, up to K in all")
+    add("--batch-size", dest="test_batch_size", metavar="N", type=size, default=32, help="crops")
+    common.add_precision_flags(parser)
+    parser.set_defaults(height=None, width=None)  # a whole image keeps its proportions
+    return parser
+
+
+def _tell(message: str) -> None:
+    tqdm.write(message, sys.stderr)
+
+
+class _Images:
+    """The files that the user named. It reads what it can, and names the rest."""
+
+    def __init__(self, places: Sequence[Path], finder: common.ImageFinder) -> None:
+        found = (finder.under(place) if place.is_dir() else [str(place)] for place in places)
+        self.files = list(dict.fromkeys(itertools.chain.from_iterable(found)))
+        self.failures = 0
+        if not self.files:
+            fault = f"there are no images in {', '.join(map(str, places))}."
+            raise InputError(f"{fault} {finder.passed_over()}".strip())
+        if note := finder.passed_over():
+            _tell(note)
+
+    def batches(
+        self, run: common.Run, size: int, prepare: Callable[[np.ndarray], np.ndarray]
+    ) -> Iterator[dict[str, np.ndarray]]:
+        def load(index: int, rng: np.random.Generator) -> tuple[str, Any]:
+            try:
+                return self.files[index], prepare(common.read_rgb(self.files[index]))
+            except InputError as error:
+                return self.files[index], error
+
+        with tqdm(total=len(self.files), desc="Predicting", unit=" images", disable=None) as bar:
+            for batch in run.loader(load, len(self.files), size, train=False, collate=dict):
+                images = {}
+                for file, outcome in batch.items():
+                    if isinstance(outcome, InputError):
+                        self.failures += 1
+                        _tell(f"error: {outcome}")
+                    else:
+                        images[file] = outcome
+                if images:
+                    yield images
+                bar.update(len(batch))
+        if self.failures == len(self.files):
+            raise InputError("no image could be read, so nothing was written")
+
+
+def _rows(run: common.Run, net: Any, images: _Images) -> Iterator[list[Any]]:
+    args = run.args
+    top = min(args.top or 1, len(args.classes))
+    ranks = ["", *(f"_{rank}" for rank in range(2, top + 1))]
+    yield ["file", *(column + rank for rank in ranks for column in ("label", "probability"))]
+
+    def crop(image: np.ndarray) -> np.ndarray:
+        return augment.centre_crop(image, args.input_size, args.crop_ratio)
+
+    for batch in images.batches(run, args.test_batch_size, crop):
+        logits = classifiers.logits(run, net, np.stack(list(batch.values())))
+        if not np.isfinite(logits).all():
+            raise InputError(f"the model in {args.run} gives scores that are not finite; retrain")
+        for file, labels, chances in zip(batch, *mistakes.top_classes(logits, top), strict=True):
+            names = (args.classes[label] for label in labels)
+            yield [file, *itertools.chain(*zip(names, chances, strict=True))]
+
+
+def _label(run: common.Run, net: Any, images: _Images) -> None:
+    if run.args.output:
+        with common.replacing(run.args.output) as scratch:
+            results.write_csv(scratch, _rows(run, net, images))
+    else:
+        results.write_rows(sys.stdout, _rows(run, net, images))
+
+
+def _picture_names(files: Sequence[str]) -> dict[str, str]:
+    """Each file's path below the folder that holds them all, as a PNG that no other one has."""
+    paths = {file: os.path.abspath(file) for file in files}
+    home = os.path.commonpath([os.path.dirname(path) for path in paths.values()])
+    whole = {file: os.path.relpath(path, home) for file, path in paths.items()}
+    stems = {file: os.path.splitext(name)[0] for file, name in whole.items()}
+    uses = Counter([*stems.values(), *whole.values()])
+    return {file: f"{stems[file] if uses[stems[file]] == 1 else whole[file]}.png" for file in files}
+
+
+def _segment(run: common.Run, net: Any, images: _Images) -> None:
+    args, names = run.args, _picture_names(images.files)
+    for batch in images.batches(run, 1, lambda image: image):
+        for file, image in batch.items():
+            mask = scores.predict_whole(run, net, image, len(args.classes))
+            pictures.save_png(args.output / "masks" / names[file], mask)
+            pictures.save_png(args.output / "overlays" / names[file], pictures.overlay(image, mask))
+    colours = (f"#{colour.tobytes().hex()}" for colour in pictures.PALETTE)
+    legend = [("value", "label", "colour"), *zip(itertools.count(), args.classes, colours)]
+    with common.replacing(args.output / "classes.csv") as scratch:
+        results.write_csv(scratch, legend)
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = _parser()
+    args = common.parse_args(parser, argv)
+    with common.Run(args) as run:
+        trained = Trained.at(args.run)
+        vars(args).update(vars(trained.args))
+        own = []
+        if trained.segments:
+            if args.top:
+                parser.error("--top is for classifiers; a mask has one label for each pixel")
+            args.output = args.output or _PICTURES
+            own = [args.output / "masks", args.output / "overlays"]
+        images = _Images(args.images, common.ImageFinder(*own))
+        net = run.prepare(trained.load(run.devices))
+        net.hybridize(static_alloc=True)
+        (_segment if trained.segments else _label)(run, net, images)
+        done = f"{len(images.files) - images.failures} of {len(images.files)} images"
+        where = f"; the results are in {args.output}" if args.output else ""
+        if images.failures:
+            raise InputError(f"only {done} could be read{where}")
+        _tell(f"Labelled {done}{where}")
