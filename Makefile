@@ -6,7 +6,7 @@ NATIVE = $(shell find gluon_mp/_native/src tests/native -name '*.cc' -o -name '*
 JOBS ?= -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test lint test-builds test-emulated test-sanitizers test-onednn-bf16 test-horovod
-.PHONY: sweep benchmark clean
+.PHONY: wheel sweep benchmark clean
 
 demo: $(VENV)/core
 	$(PYTHON) examples/imagenet/train_imagenet.py --amp --auto-layout --save-dir runs/demo
@@ -35,6 +35,9 @@ test-onednn-bf16: $(VENV)/core
 
 test-horovod: $(VENV)/core
 	tools/test_horovod.sh $(PYTHON)
+
+wheel:
+	tools/build_wheel.sh $(BASE_PYTHON)
 
 sweep: $(VENV)/core
 	$(PYTHON) -m tests.families

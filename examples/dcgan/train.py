@@ -122,7 +122,8 @@ def train(run: common.Run) -> None:
             for trainer in trainers:
                 trainer.set_learning_rate(schedule(run.position))
             run.record(len(real), **train_step(run, nets, trainers, real))
-        samples = generator(fixed_noise).asnumpy()
+        with run.averaged():
+            samples = generator(fixed_noise).asnumpy()
         run.end_epoch(distance=pictures.distance(fixed_real, samples))
         run.save("samples.png", pictures.grid(samples[: GRID * GRID], GRID).save)
     run.save("final.params", generator.save_parameters)

@@ -112,11 +112,12 @@ def train(run: common.Run, net: Any, images: data.Dataset, val: data.Dataset) ->
         for batch in run.batches(loader):
             trainer.set_learning_rate(schedule(run.position))
             run.record(len(batch[0]), **train_step(run, net, trainer, batch))
-        found = predict(run, net, val)
-        run.end_epoch(**results.mean_average_precision(val, found))
-        run.save("predictions.png", results.draw(val, found).savefig)
-        if run.is_best("val_mask_map"):
-            run.save("best.params", net.save_parameters)
+        with run.averaged():
+            found = predict(run, net, val)
+            run.end_epoch(**results.mean_average_precision(val, found))
+            run.save("predictions.png", results.draw(val, found).savefig)
+            if run.is_best("val_mask_map"):
+                run.save("best.params", net.save_parameters)
     run.save("final.params", net.save_parameters)
 
 

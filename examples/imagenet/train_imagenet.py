@@ -124,10 +124,11 @@ def train(run: common.Run, net: Any, teacher: Any, data: Data) -> None:
             run.record(
                 len(labels), train_loss=train_step(run, net, teacher, trainer, loss_fn, batch)
             )
-        answers = evaluate(run, net, val_loader)
-        run.end_epoch(**answers.scores())
-        if run.is_best("val_top1"):
-            run.save("best.params", net.save_parameters)
+        with run.averaged():
+            answers = evaluate(run, net, val_loader)
+            run.end_epoch(**answers.scores())
+            if run.is_best("val_top1"):
+                run.save("best.params", net.save_parameters)
         if args.save_frequency and (epoch + 1) % args.save_frequency == 0:
             run.save(f"epoch-{epoch:04d}.params", net.save_parameters)
             run.save(f"epoch-{epoch:04d}.states", trainer.save_states)

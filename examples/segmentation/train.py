@@ -74,10 +74,11 @@ def train(run: common.Run, net: Any, data: Split) -> None:
             run.record(
                 len(images), train_loss=train_step(run, net, trainer, loss_fn, images, masks)
             )
-        validation = evaluate(run, net, val) if val else None
-        run.end_epoch(**(scores.summary(validation[0]) if validation else {}))
-        if run.is_best("val_miou"):
-            run.save("best.params", net.save_parameters)
+        with run.averaged():
+            validation = evaluate(run, net, val) if val else None
+            run.end_epoch(**(scores.summary(validation[0]) if validation else {}))
+            if run.is_best("val_miou"):
+                run.save("best.params", net.save_parameters)
     run.save("final.params", net.save_parameters)
     if val:
         counts, wrong = validation or evaluate(run, net, val)

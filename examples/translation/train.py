@@ -178,7 +178,8 @@ def train(run: common.Run) -> None:
             trainer.set_learning_rate(schedule(run.position))
             params.zero_grad()
             train_step(run, net, trainer, step)
-        run.end_epoch(**evaluate(run, net, val))
+        with run.averaged():
+            run.end_epoch(**evaluate(run, net, val))
     run.save("final.params", net.save_parameters)
     shown = "\n".join(
         f"source: {' '.join(words)}\nwanted: {' '.join(wanted)}\n"

@@ -1,5 +1,6 @@
 """`--weights`. The published layouts are written out here, with a reference in plain operators."""
 
+import hashlib
 import http.server
 import json
 import pickle
@@ -275,7 +276,7 @@ def hub(tmp_path, monkeypatch):
 
         def end_headers(self):
             self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header("ETag", self.path.rpartition("/")[2])
+            self.send_header("ETag", hashlib.sha256(self.path.encode()).hexdigest())
             self.send_header("X-Error-Code", "EntryNotFound" if self.known else "RepoNotFound")
             super().end_headers()
 

@@ -15,6 +15,7 @@ from PIL import Image
 import gluon_mp
 from gluon_mp import amp
 from gluon_mp._cli import common, threads
+from gluon_mp._native import loader as core
 
 
 def parse(*flags):
@@ -24,8 +25,9 @@ def parse(*flags):
     return common.parse_args(parser, [str(flag) for flag in flags])
 
 
-def fit(*flags, on_step=lambda step: None):
+def fit(*flags, on_step=lambda step: None, trace=None):
     """A small regression with dropout and momentum, so that resuming has state to lose."""
+    trace = [] if trace is None else trace
     with common.Run(parse(*flags)) as run:
         net = mx.gluon.nn.HybridSequential()
         net.add(mx.gluon.nn.Dropout(0.3), mx.gluon.nn.Dense(1, in_units=4))
@@ -43,9 +45,11 @@ def fit(*flags, on_step=lambda step: None):
                 trainer.step(4)
                 run.record(4, train_loss=loss.mean().asscalar())
                 on_step(round(run.position * 4))
-            for _ in run.progress_bar(range(2), "Validation"):
-                on_step("validation")
-            run.end_epoch()
+                trace.append(gluon_mp.asnumpy(net[1].weight.data()))
+            with run.averaged():
+                for _ in run.progress_bar(range(2), "Validation"):
+                    on_step("validation")
+                run.end_epoch(weight=float(gluon_mp.asnumpy(net[1].weight.data())[0, 0]))
         run.save("net.params", net.save_parameters)
         return gluon_mp.asnumpy(net[1].weight.data())
 
@@ -86,6 +90,7 @@ def test_precision_flags_settle_on_a_dtype(flags, uses_amp, target):
         ("--amp --dtype float16 --target-dtype bfloat16", "contradicts --target-dtype"),
         ("--dtype float16 --opt-level O1", "contradicts --opt-level"),
         ("--amp --target-dtype bfloat16 --num-gpus 1", "no bfloat16 operators for a GPU"),
+        ("--amp --master split", "--master is for 16-bit parameters"),
         ("--kvstore dist_async", "use dist_sync"),
         ("--kvstore dist_sync --horovod", "drop one"),
         ("--resume nowhere", "found nothing"),
@@ -108,7 +113,9 @@ def test_precision_flags_reach_the_parameters(tmp_path, flags, dtype):
     np.testing.assert_allclose(weight.astype(np.float32), reference, atol=0.01)
 
 
-@pytest.mark.parametrize(("number", "flags"), [(signal.SIGINT, []), (signal.SIGTERM, ["--amp"])])
+@pytest.mark.parametrize(
+    ("number", "flags"), [(signal.SIGINT, []), (signal.SIGTERM, ["--amp", "--ema"])]
+)
 def test_a_signal_saves_and_one_flag_continues_bit_for_bit(tmp_path, number, flags):
     whole, cut = tmp_path / "whole", tmp_path / "cut"
     flags = ["--seed", 7, "--epochs", 4, *flags]
@@ -137,6 +144,50 @@ def test_a_signal_during_validation_keeps_the_epoch_without_waiting(tmp_path):
     fit("--resume", tmp_path, on_step=steps.append)
     assert steps == [0, 1, 2, 3, "validation", "validation", "validation"]
     assert len(losses(tmp_path)) == 1
+
+
+def test_the_average_is_validated_saved_and_resumed_but_never_trained(tmp_path):
+    plain, trace = [], []
+    fit("--save-dir", tmp_path, trace=plain)
+    with pytest.raises(SystemExit, match="130"):
+        fit(
+            *("--save-dir", tmp_path, "--ema", 0.5),
+            on_step=lambda step: step == "validation" and signal.raise_signal(signal.SIGINT),
+            trace=trace,
+        )
+    final = fit("--resume", tmp_path, trace=trace)
+    np.testing.assert_array_equal(trace, plain)
+    average = 0
+    for step, weight in enumerate(plain):
+        decay = min(0.5, step / (step + 9))
+        average = decay * average + (1 - decay) * weight
+    np.testing.assert_allclose(final, average, rtol=1e-5)
+    last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+    assert last["weight"] == final[0, 0] != plain[-1][0, 0]
+
+    net = mx.gluon.nn.HybridSequential()
+    net.add(mx.gluon.nn.Dropout(0.3), mx.gluon.nn.Dense(1))
+    with common.Run(parse("--resume", tmp_path)) as run:
+        run.restore(net)
+    np.testing.assert_array_equal(net[1].weight.data().asnumpy(), final)
+
+
+@pytest.mark.skipif(bool(core.absence()), reason="compact storage needs the native core")
+def test_the_storage_flags_shrink_the_checkpoint(tmp_path):
+    def bytes_a_weight(flags):
+        with common.Run(parse("--save-dir", tmp_path, "--opt-level=O2", *flags.split())) as run:
+            net = run.prepare(mx.gluon.nn.Dense(256, use_bias=False))
+            net.initialize()
+            trainer = run.trainer(net.collect_params(), "adam", {})
+            for _ in run.epochs(1, net, trainer):
+                with mx.autograd.record():
+                    loss = net(mx.nd.ones((1, 256)))
+                loss.backward()
+                trainer.step(1)
+        return round((tmp_path / "checkpoint.safetensors").stat().st_size / 256**2)
+
+    assert bytes_a_weight("") == 2 + 4 + 8
+    assert bytes_a_weight("--master compact --state-dtype int8") == 2 + 1 + 2
 
 
 def test_a_resumed_run_can_change_its_length_and_precision(tmp_path):

@@ -120,6 +120,13 @@ def add_precision_flags(parser: argparse.ArgumentParser) -> None:
 def add_run_flags(parser: argparse.ArgumentParser, save_dir: str | None) -> None:
     """The precision flags, and those for distribution, results and resuming."""
     add_precision_flags(parser)
+    add = parser.add_argument_group("storage").add_argument
+    add("--master", type=str.lower, choices=("float32", "split", "compact", "stochastic"),
+        help="what is kept beside a 16-bit weight: 4, 2, 1 or 0 bytes (default: float32)")
+    add("--state-dtype", type=_dtype, choices=("float32", "bfloat16", "int8"),
+        help="of the optimizer's moments (default: float32)")
+    add("--ema", type=number(float, 0, 1), nargs="?", const=0.999, metavar="DECAY",
+        help="validate and save a moving average of the weights (DECAY: 0.999; 0 for none)")
     add = parser.add_argument_group("distribution").add_argument
     add("--kvstore", type=_kvstore, choices=_KVSTORES, default="device", help="sums gradients")
     add("--horovod", action=argparse.BooleanOptionalAction, default=False, help="under horovodrun")
@@ -167,7 +174,7 @@ def _resumed(
         parser.error(str(error))
     dropped = [*_NOT_INHERITED]
     if any(vars(args)[name] for name in _PRECISION):  # they constrain each other
-        dropped += _PRECISION
+        dropped += [*_PRECISION, "master"]
     if file.suffix == ".params":  # weights alone start a new run
         dropped.append("save_dir")
     parser.set_defaults(**{k: saved[k] for k in vars(args) if k in saved and k not in dropped})
@@ -188,6 +195,8 @@ def _settle_precision(parser: argparse.ArgumentParser, args: argparse.Namespace)
             f"--dtype {args.dtype} contradicts --opt-level {args.opt_level}: parameters are "
             "float32 at O0 and O1, and 16-bit at O2 and O3; drop one"
         )
+    if vars(args).get("master") and not (half or args.opt_level in ("O2", "O3")):
+        parser.error("--master is for 16-bit parameters; add --opt-level O2")
     if args.amp or half:
         args.target_dtype = (
             args.target_dtype or half or ("float16" if args.num_gpus else "bfloat16")

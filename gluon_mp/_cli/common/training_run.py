@@ -9,7 +9,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,8 @@ from ..errors import InputError, reported
 from ..threads import share_of_cores
 from . import cluster, folder
 from .batches import Collate, Load, Loader, stack
-from .user_files import load_weights, replacing, write_params
+from .moving_average import Average
+from .user_files import load_for_inference, load_weights, replacing, write_params
 
 _PLOT_INTERVAL_SECONDS = 60
 _ECHO_SECONDS = 0.5
@@ -67,6 +68,7 @@ class Run:
         self._signal, self._signalled = 0, 0.0
         self._plotted = time.monotonic()
         self._undo = ExitStack()
+        self._average = Average()
         self._log = logging.Logger("run")
 
     def __enter__(self) -> "Run":
@@ -155,6 +157,7 @@ class Run:
         """A `gluon_mp.Trainer`. Its `step` takes this process's batch size."""
         if self.args.dtype not in (None, "float32") and not self.args.opt_level:
             options = {"multi_precision": True, **options}
+        options = options | {k: v for k in ("master", "state_dtype") if (v := vars(self.args)[k])}
         if self.args.loss_scale and not self.args.amp:
             kwargs["loss_scaler"] = self.args.loss_scale
         try:
@@ -211,9 +214,13 @@ class Run:
         file = self.args.resume
         if file and file.suffix == ".params":
             load_weights(net, file, self.devices)
+        elif file and trainer is None:
+            averaged = bool(folder.read_arguments(file.parent).get("ema"))
+            extras = load_for_inference(net, file, averaged)
+            self._progress = _Progress(**extras.get("progress", {}))
         elif file:
             try:
-                extras = gluon_mp.load_checkpoint(file, net, trainer)
+                extras = gluon_mp.load_checkpoint(file, net, trainer, ema=self._average.ema)
             except ValueError as error:
                 raise InputError(str(error)) from error
             self._progress = _Progress(**extras.get("progress", {}))
@@ -222,9 +229,11 @@ class Run:
         """Resumes if asked, then yields the epochs that remain, counting from 0.
 
         `net` and `trainer` are what `gluon_mp.save_checkpoint` takes: one of each, or several.
-        Each epoch goes through `batches` and finishes with `end_epoch`.
+        Each epoch goes through `batches` and finishes with `end_epoch`. With --ema the model is
+        left with the average as its weights.
         """
         self._progress.epoch = first
+        self._average = Average(net, self.args.ema)
         self.restore(net, trainer)
         self._open_folder()
         self._saved = (net, trainer)
@@ -240,6 +249,11 @@ class Run:
                 self._stop_if_signalled()
         handlers.close()
         self._plot()
+        self._undo.enter_context(self.averaged())
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """With --ema, a scope in which the model has the average, to be validated and saved."""
+        return self._average.held()
 
     def batches(self, loader: Loader) -> Iterator[Any]:
         """What remains of this epoch. A signal takes effect between two batches."""
@@ -255,6 +269,7 @@ class Run:
                 # Dropout and other noise then repeat exactly in a resumed run.
                 _seed(self.args.seed, progress.epoch, progress.batch, self.cluster.rank + 1)
                 yield batch
+                self._average.update(progress.epoch * len(loader) + progress.batch)
                 if not loader.ahead or progress.batch + 1 == len(loader):
                     mx.nd.waitall()
                 progress.batch += 1
@@ -329,7 +344,9 @@ class Run:
         if self.is_chief:
             net, trainer = self._saved
             file = self.args.save_dir / folder.CHECKPOINT
-            gluon_mp.save_checkpoint(file, net, trainer, {"progress": asdict(self._progress)})
+            extras = {"progress": asdict(self._progress)}
+            with self._average.held(False):  # a signal may come during validation
+                gluon_mp.save_checkpoint(file, net, trainer, extras, ema=self._average.ema)
 
     def _plot(self) -> None:
         if self.is_chief and self.history:

@@ -9,6 +9,8 @@ from typing import Any
 
 import mxnet as mx
 
+import gluon_mp
+
 from ... import _files
 from ..errors import InputError, last_line
 
@@ -65,6 +67,22 @@ def load_weights(net: mx.gluon.Block, file: Path, devices: list[mx.Context], **k
             f"{file} does not hold this model's weights ({last_line(error)}); "
             "give the model flags and the classes that it was trained with"
         ) from error
+
+
+def load_for_inference(net: mx.gluon.Block, checkpoint: Path, averaged: bool) -> dict[str, Any]:
+    """Loads a checkpoint's weights, or their moving average, and returns its extras."""
+    ema = gluon_mp.EMA(net, 0) if averaged else None
+    try:
+        extras = gluon_mp.load_checkpoint(checkpoint, net, ema=ema)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    if ema:
+        with ema.applied():
+            params = net.collect_params().values()
+            values = {param: param.list_data()[0].copy() for param in params}
+        for param, value in values.items():
+            param.set_data(value)
+    return extras
 
 
 def load_states(trainer: mx.gluon.Trainer, file: Path) -> None:

@@ -7,12 +7,11 @@ from typing import Any
 
 import mxnet as mx
 
-import gluon_mp
-
 from .. import common
 from ..classification import classifiers
 from ..common import folder
 from ..common.images import IMAGENET_MEAN, IMAGENET_STD
+from ..common.user_files import load_for_inference
 from ..errors import InputError
 from ..segmentation import scores, segmenters
 
@@ -63,11 +62,9 @@ class Trained:
         net = build(args, len(args.classes), devices)
         if self.file.suffix == ".params":
             common.load_weights(net, self.file, devices)
-            return net
-        try:
-            gluon_mp.load_checkpoint(self.file, net)
-        except ValueError as error:
-            raise InputError(str(error)) from error
+        else:
+            averaged = bool(folder.read_arguments(self.file.parent).get("ema"))
+            load_for_inference(net, self.file, averaged)
         return net
 
     def description(self) -> dict[str, Any]:
