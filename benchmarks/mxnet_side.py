@@ -14,8 +14,9 @@ import mxnet as mx
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
-from worker import serve
-from workloads import HEADS, LAYERS, WIDTH, Workload, parse
+from mxnet_sequences import import_models, sequence_step
+from worker import peak_bytes, serve
+from workloads import HEADS, SEQUENCE_MODELS, SEQUENCES, WIDTH, Workload, parse
 
 
 class EncoderLayer(gluon.HybridBlock):
@@ -43,7 +44,7 @@ class EncoderLayer(gluon.HybridBlock):
 def build(work: Workload) -> gluon.HybridBlock:
     net = nn.HybridSequential()
     if work.model == "transformer":
-        net.add(*(EncoderLayer() for _ in range(LAYERS)))
+        net.add(*(EncoderLayer() for _ in range(work.layers)))
     elif work.model == "mlp":
         net.add(*(nn.Dense(work.size, activation="relu") for _ in range(2)), nn.Dense(10))
     else:
@@ -108,8 +109,12 @@ def main() -> None:
         trainer_class = gluon_mp.Trainer
     elif side == "stock AMP" and work.train:
         stock_amp.init("bfloat16")
+    import_models(work)
+    facts: dict[str, float] = {"idle": peak_bytes()} if work in SEQUENCES.values() else {}
+    if work.model in SEQUENCE_MODELS:
+        return serve(sequence_step(work, trainer_class), **facts)
     net = build(work)
-    facts = {"flops": describe(work, net, folder)} if side == "fp32" else {}
+    facts |= {"flops": describe(work, net, folder)} if side == "fp32" else {}
     net.hybridize(work.hybridize, static_alloc=True, static_shape=True)
     if work.train:
         return serve(training_step(work, net, trainer_class), **facts)

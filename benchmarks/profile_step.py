@@ -5,12 +5,14 @@ import gluon_mp  # isort: skip  (before MXNet, which needs its shim on Python 3.
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable
 
 from mxnet import nd
 
 from gluon_mp._native import program
+from mxnet_sequences import sequence_step
 from mxnet_side import build, training_step
-from workloads import parse
+from workloads import SEQUENCE_MODELS, Workload, parse
 
 STEPS = 3
 
@@ -26,15 +28,21 @@ def peak_gflops() -> float:
     return best
 
 
-def main() -> None:
-    work = parse(sys.argv[1])
-    gluon_mp.amp.init("bfloat16", layout_optimization=work.hybridize)
+def make_step(work: Workload) -> Callable[[], None]:
+    if work.model in SEQUENCE_MODELS:
+        return sequence_step(work, gluon_mp.Trainer)
     net = build(work)
     net.hybridize(work.hybridize, static_alloc=True, static_shape=True)
     x = nd.random.normal(shape=work.input_shape)
-    step = (
+    return (
         training_step(work, net, gluon_mp.Trainer) if work.train else lambda: net(x).wait_to_read()
     )
+
+
+def main() -> None:
+    work = parse(sys.argv[1])
+    gluon_mp.amp.init("bfloat16", layout_optimization=work.hybridize)
+    step = make_step(work)
     step(), step()
     with program.timed_layers() as timings:
         start = time.perf_counter()

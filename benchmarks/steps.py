@@ -20,7 +20,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from workloads import WORKLOADS, parse
+from workloads import SEQUENCES, WORKLOADS, parse
 
 HERE = Path(__file__).parent
 TORCH_SIDES = ("torch bf16", "torch bf16 compiled", "torch fp32", "torch fp32 compiled")
@@ -117,15 +117,17 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
             if not side.failure
         ]
         row[column] = min(ratios) if ratios else found[0].failure if found else "not run"
-    row["memory"] = ours.facts["bytes"] / plain.facts["bytes"]
-    row["GFLOP/s"] = plain.facts["flops"] / row["seconds"] / 1e9
+    used = [side.facts["bytes"] - side.facts.get("idle", 0) for side in (ours, plain)]
+    row["memory"] = used[0] / used[1]
+    row["GFLOP/s"] = plain.facts.get("flops", 0) / row["seconds"] / 1e9
     return row
 
 
 def as_markdown(row: dict[str, Any]) -> str:
     ratios = [f"{row[c]:.2f}x" if isinstance(row[c], float) else row[c] for c in RIVALS]
     step = f"{row['seconds'] * 1e3:.4g}"
-    cells = [row["name"], step, *ratios, f"{row['memory']:.2f}", f"{row['GFLOP/s']:.0f}"]
+    rate = f"{row['GFLOP/s']:.0f}" if row["GFLOP/s"] else ""
+    cells = [row["name"], step, *ratios, f"{row['memory']:.2f}", rate]
     return f"| {' | '.join(cells)} |"
 
 
@@ -161,7 +163,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument(
-        "workloads", nargs="*", help=f"MODEL:BATCH:SIZE, or of: {'; '.join(WORKLOADS)}"
+        "workloads",
+        nargs="*",
+        help=f"MODEL:BATCH:SIZE, sequences, or of: {'; '.join(WORKLOADS | SEQUENCES)}",
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -172,7 +176,8 @@ def main() -> None:
     parser.add_argument("--baseline", help="a built checkout of another commit, to run in turn")
     parser.add_argument("--chart", type=Path, help="where to draw the result")
     options = parser.parse_args()
-    names = options.workloads or list(WORKLOADS)
+    names = list(SEQUENCES) if options.workloads == ["sequences"] else options.workloads
+    names = names or list(WORKLOADS)
     for name in names:
         parse(name)
     against = " | ".join(f"against {column}" for column in RIVALS)

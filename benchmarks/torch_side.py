@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 from worker import serve
-from workloads import HEADS, LAYERS, WIDTH, Workload, parse
+from workloads import HEADS, SEQUENCE_MODELS, WIDTH, WORDS, Workload, parse
 
 
 def attribute(node: dict[str, Any], key: str, default: Any = None) -> Any:
@@ -78,14 +78,46 @@ def rebuilt(folder: Path) -> nn.Module:
     return torch.fx.GraphModule(root, graph)
 
 
+def recurrent_step(work: Workload, side: str) -> Any:
+    if work.model == "lstm":
+        net = nn.ModuleList([nn.Embedding(WORDS, 650), nn.LSTM(650, 650, 2), nn.Linear(650, WORDS)])
+        x, y = (torch.randint(WORDS, (work.size, work.batch)) for _ in range(2))
+        optimizer = torch.optim.SGD(net.parameters(), 1e-5, fused=True)
+    elif work.model == "gru":
+        net = nn.GRU(64, 256, 2, bidirectional=True)
+        x, y = (torch.randn(work.size, work.batch, width) for width in (64, 512))
+        optimizer = torch.optim.Adam(net.parameters(), 1e-5, fused=True)
+    else:
+        raise SystemExit(f"no PyTorch twin for {work.model}")
+
+    def loss() -> Any:
+        if work.model == "gru":
+            return functional.mse_loss(net(x)[0], y)
+        logits = net[2](net[1](net[0](x))[0])
+        return functional.cross_entropy(logits.flatten(0, 1), y.flatten())
+
+    forward = torch.compile(loss) if "compiled" in side else loss
+
+    def step() -> None:
+        with torch.autocast("cpu", torch.bfloat16, "bf16" in side):
+            value = forward()
+        optimizer.zero_grad()
+        value.backward()
+        optimizer.step()
+
+    return step
+
+
 def main(work: Workload, side: str, folder: Path) -> None:
+    if work.model in SEQUENCE_MODELS:
+        return serve(recurrent_step(work, side))
     x = torch.randn(work.input_shape)
     labels = torch.zeros(
         (work.batch, work.size, work.size) if work.is_segmentation else work.batch
     ).long()
     if work.model == "transformer":
         layer = nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, 0.1, "gelu", batch_first=True)
-        net, labels = nn.TransformerEncoder(layer, LAYERS), torch.randn_like(x)
+        net, labels = nn.TransformerEncoder(layer, work.layers), torch.randn_like(x)
         optimizer = torch.optim.Adam(net.parameters(), 1e-5, fused=True)
     else:
         net = rebuilt(folder).to(memory_format=torch.channels_last).train(work.train)

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Workload:
-    #: A GluonCV model, or "transformer" or "mlp".
+    #: A GluonCV model, "transformer", "mlp", or one of `SEQUENCE_MODELS`.
     model: str
     batch: int
     #: An image's side, or a sequence's length.
     size: int = 224
     hybridize: bool = True
     train: bool = True
+    #: Of a Transformer or of BERT.
+    layers: int = 6
 
     @property
     def is_segmentation(self) -> bool:
@@ -28,7 +30,8 @@ class Workload:
         )
 
 
-WIDTH, HEADS, LAYERS = 512, 8, 6
+WIDTH, HEADS, WORDS = 512, 8, 10000
+SEQUENCE_MODELS = ("lstm", "gru", "bert", "standard_rnn", "sparse_embedding", "unrolled_cell")
 
 WORKLOADS = {
     "ResNet-50": Workload("resnet50_v1", 16),
@@ -42,13 +45,25 @@ WORKLOADS = {
     "ResNet-50 inference, 1": Workload("resnet50_v1", 1, train=False),
     "ResNet-50 inference, 16": Workload("resnet50_v1", 16, train=False),
 }
+#: Their memory is the peak above the imports. `steps.py sequences` runs them all.
+SEQUENCES = {
+    "LSTM": Workload("lstm", 32, 35),
+    "GRU": Workload("gru", 32, 100),
+    "long Transformer": Workload("transformer", 2, 1024, layers=2),
+    "BERT": Workload("bert", 8, 128, layers=4),
+    "long BERT": Workload("bert", 2, 512, layers=4),
+    "StandardRNN": Workload("standard_rnn", 32, 35),
+    "sparse Embedding": Workload("sparse_embedding", 256, 20),
+    "unrolled cell": Workload("unrolled_cell", 32, 30),
+}
 
 
 def parse(name: str) -> Workload:
     """A workload by its name, or any GluonCV classifier as MODEL:BATCH:SIZE."""
-    if name in WORKLOADS:
-        return WORKLOADS[name]
+    named = WORKLOADS | SEQUENCES
+    if name in named:
+        return named[name]
     model, *numbers = name.split(":")
     if len(numbers) != 2 or not all(number.isdigit() for number in numbers):
-        raise SystemExit(f"{name!r} is not MODEL:BATCH:SIZE or one of: {'; '.join(WORKLOADS)}")
+        raise SystemExit(f"{name!r} is not MODEL:BATCH:SIZE or one of: {'; '.join(named)}")
     return Workload(model, int(numbers[0]), int(numbers[1]))
