@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from .building import layer
 from .graph import CAST, Graph, Node, Value
-from .layers import layer
 
 #: For each node on the way from the scores to the weights, which of its inputs is on that way.
 _Chain = list[tuple[Node, int]]

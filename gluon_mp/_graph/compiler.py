@@ -1,11 +1,12 @@
 """Runs the passes in order: precision, patterns, layout, kernels, lowering."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from .._policy.rules import Setting
 from .graph import Graph
 from .layout import channels_last
+from .loops import compile_bodies
 from .lowerings import Lowering, warn_of_fallback
 from .precision import assign_precision, scale_loss_heads
 from .prelu import expand_prelu
@@ -31,6 +32,7 @@ def plan(graph: Graph, target: Target, probe: Pass | None = None) -> Graph:
     passes: list[Pass] = [
         partial(assign_precision, setting=target.setting, widen_outputs=target.widen_outputs),
         scale_loss_heads,
+        partial(_compile_bodies, target=target),
         *([probe] if probe else []),
         expand_prelu,
         *lowering.patterns(training),
@@ -46,6 +48,17 @@ def plan(graph: Graph, target: Target, probe: Pass | None = None) -> Graph:
     return run_passes(graph, passes, unsupported, *lowering.rules)
 
 
-def lower(planned: Graph, lowering: Lowering) -> Graph:
+def _compile_bodies(graph: Graph, target: Target) -> Graph:
+    def compile_body(body: Graph) -> tuple[Graph, Graph]:
+        setting = replace(target.setting, enabled=True)
+        planned = plan(body, replace(target, setting=setting, widen_outputs=True))
+        return planned, lower(planned, target.lowering, is_body=True)
+
+    if not target.lowering.compiles_bodies:
+        return graph
+    return compile_bodies(graph, target.setting, compile_body)
+
+
+def lower(planned: Graph, lowering: Lowering, is_body: bool = False) -> Graph:
     """A planned graph as operators that MXNet can run."""
-    return run_passes(planned, [*lowering.operators(), separate_gradients], is_runnable)
+    return run_passes(planned, [*lowering.operators(is_body), separate_gradients], is_runnable)

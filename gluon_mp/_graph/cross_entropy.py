@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from .._dtypes import FLOAT32
+from .building import layer
 from .graph import Graph, Node, Value
-from .layers import layer
 from .precision import STOCK
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from .._dtypes import HALVES
+from .building import layer
 from .graph import CAST, Graph, Node, Value
-from .layers import layer
 from .precision import STOCK
 
 _erf = np.vectorize(math.erf)

@@ -74,6 +74,8 @@ class Node:
     source: Source | None = None
     #: The bodies of a control-flow operator, in MXNet's JSON.
     subgraphs: list[Any] | None = None
+    #: Of a control-flow operator as it was traced. They give its bodies' values their ranks.
+    input_shapes: Sequence[tuple[int, ...] | None] = ()
     #: Whether it is one of the native core's layers, not a stock operator.
     is_native: bool = False
     #: Why a pass added it, or which layers it absorbed.

@@ -2,11 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from .._dtypes import FLOAT32, FLOATS, HALVES
 from .._policy.table import SCALAR_ARITHMETIC
-from .first_states import CONSTANTS, ZEROS
+from . import sequences
+from .building import layer, sublayer
 from .graph import CAST, Node, Type, Value
 from .layout import is_channels_last, to_first
 from .precision import STOCK
@@ -39,28 +39,6 @@ def _takes(node: Node, indices: set[Value]) -> bool:
         return False
     port = SIGNATURES[node.op].port
     return indices <= {value for i, value in enumerate(node.inputs) if port(i) is INDEX}
-
-
-def layer(node: Node, op: str, inputs: Sequence[Value] | None = None, **attrs: Any) -> list[Value]:
-    """`node` as one native layer. Attributes that are None are left out."""
-    signature = SIGNATURES[op]
-    if signature.channels_last:
-        attrs["layout"] = node.attrs.get("layout")
-    texts = {key: _text(value) for key, value in attrs.items() if value is not None}
-    inputs = node.inputs if inputs is None else inputs
-    types = node.types[: len(signature.results)]
-    return node.but(op=op, inputs=inputs, types=types, attrs=texts, is_native=True).results
-
-
-def _step(node: Node, op: str, inputs: Sequence[Value], rank: int, **attrs: Any) -> Value:
-    """One of several layers that make up `node`, with a rank of its own."""
-    return layer(node.but(types=[node.types[0]._replace(rank=rank)]), op, inputs, **attrs)[0]
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, tuple):
-        return ",".join(map(_text, value))
-    return str(int(value) if isinstance(value, bool) else value)
 
 
 def _runs(ops: str) -> Callable[[Rule], Rule]:
@@ -335,7 +313,7 @@ def _slice(node: Node, training: bool) -> Sequence[Value] | None:
         if squeezes and rank == 1:
             return None
         attrs = {"axis": axis, "parts": parts, "single": squeezes or None}
-        cuts = [_step(node, "slice", [value], rank, part=i, **attrs) for i in range(parts)]
+        cuts = [sublayer(node, "slice", [value], rank, part=i, **attrs) for i in range(parts)]
         if not squeezes:
             return cuts
         shape = (0,) * max(axis - 1, 0) + (-3, -2)
@@ -361,79 +339,9 @@ def _embedding(node: Node, training: bool) -> Sequence[Value] | None:
     return None if node.attr("sparse_grad") else layer(node, "embedding")
 
 
-@_runs("broadcast_like")
-def _sized_constant(node: Node, training: bool) -> Sequence[Value] | None:
-    """A first state, which takes its batch size from another value. See first_states.py."""
-    source, like = _before_cast(node.inputs[0]).node, node.inputs[1]
-    axes = [node.ints(key, 0, 0) for key in ("lhs_axes", "rhs_axes")]
-    if source.op not in CONSTANTS or axes != [(0,), (0,)]:
-        return None
-    value = source.attr("value", CONSTANTS[source.op])
-    return layer(node, "constant", [like], value=value, shape=(0, *source.ints("shape", 0, 0)[1:]))
-
-
-def _before_cast(value: Value) -> Value:
-    return value.node.inputs[0] if value.node.op == CAST else value
-
-
-@_runs("RNN")
-def _recurrent(node: Node, training: bool) -> Sequence[Value] | None:
-    unusual = ("projection_size", "lstm_state_clip_min", "lstm_state_clip_max")
-    if not _is_half(node) or any(node.attr(key) is not None for key in unusual):
-        return None
-    data, vector, *rest = node.inputs
-    lengths = rest.pop() if node.attr("use_sequence_length") else None
-    # Zeros may leave their batch size for the operator to infer, so they are not passed.
-    states = [None if _before_cast(state).node.op in ZEROS else state for state in rest]
-    given = [states[0], states[1] if len(states) > 1 else None, lengths]
-    layers, directions = node.attr("num_layers"), 1 + bool(node.attr("bidirectional"))
-    # Gluon joins its parameters into the vector at every call. The layer reads them where they are.
-    parts, joined = [vector], _before_cast(vector).node
-    if joined.op == "_rnn_param_concat" and len(joined.inputs) == 4 * layers * directions:
-        parts = [_before_reshapes(_before_cast(part)) for part in joined.inputs]
-    return layer(
-        node,
-        "recurrent",
-        [data, *(value or data for value in given), *parts],
-        given=tuple(map(bool, given)),
-        mode=node.attr("mode"),
-        units=node.attr("state_size"),
-        layers=layers,
-        directions=directions,
-        rate=node.attr("p", 0) if training else 0,
-        results=len(node.types),
-    )
-
-
-def _before_reshapes(value: Value) -> Value:
-    while value.node.op in ("Reshape", "_np_reshape", "reshape"):
-        value = value.node.inputs[0]
-    return value
-
-
-@_runs("""
+_runs("RNN")(sequences.recurrent)
+_runs("broadcast_like")(sequences.sized_constant)
+_runs("""
     _contrib_interleaved_matmul_encdec_qk _contrib_interleaved_matmul_encdec_valatt
     _contrib_interleaved_matmul_selfatt_qk _contrib_interleaved_matmul_selfatt_valatt
-""")
-def _interleaved_product(node: Node, training: bool) -> Sequence[Value] | None:
-    """Spelled as other attention is, so that one fusion finds both."""
-    if not _is_half(node):
-        return None
-    heads, is_self = node.attr("heads"), "selfatt" in node.op
-
-    def by_head(projections: Value, part: int, parts: int) -> Value:
-        x = _step(node, "reshape", [projections], 4, shape=(0, 0, heads, -1))
-        x = _step(node, "reshape", [x], 3, shape=(0, -3, 0))
-        if parts > 1:
-            x = _step(node, "slice", [x], 3, axis=2, parts=parts, part=part)
-        return _step(node, "transpose", [x], 3, axes=(1, 0, 2))
-
-    first, last = node.inputs[0], node.inputs[-1]
-    if node.op.endswith("qk"):
-        queries = layer(node, "div_sqrt_dim", [by_head(first, 0, 3 if is_self else 1)])
-        keys = by_head(last, 1, 3) if is_self else by_head(last, 0, 2)
-        return layer(node, "batch_dot", [*queries, keys], transpose_b=True)
-    values = by_head(first, 2, 3) if is_self else by_head(first, 1, 2)
-    x = _step(node, "transpose", layer(node, "batch_dot", [last, values]), 3, axes=(1, 0, 2))
-    x = _step(node, "reshape", [x], 4, shape=(0, -4, -1, heads, 0))
-    return layer(node, "reshape", [x], shape=(0, 0, -3))
+""")(sequences.interleaved_product)

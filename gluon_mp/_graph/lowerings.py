@@ -32,6 +32,8 @@ class Lowering:
     GPU: ClassVar["Lowering"]
 
     value = "portable"
+    #: Whether the bodies of control flow get 16 bits too.
+    compiles_bodies = True
     #: What a planned graph must keep to, besides the rules of any graph.
     rules: Sequence[Rule] = ()
 
@@ -51,7 +53,7 @@ class Lowering:
         """The passes that give each node a kernel, once the layout is chosen."""
         return ()
 
-    def operators(self) -> Sequence[Pass]:
+    def operators(self, is_body: bool) -> Sequence[Pass]:
         """The passes that write a planned graph in operators that MXNet can run."""
         return lower_portable, fill_cpu_gaps
 
@@ -66,6 +68,8 @@ def _is_turned_kernel(node: Node) -> bool:
 
 class _Gpu(Lowering):
     value = "gpu"
+    # Each turn of a loop would cast every weight, and keep the copy for the backward pass.
+    compiles_bodies = False
 
     def supports(self, node: Node, training: bool) -> bool:
         return not _is_turned_kernel(node) or cudnn_runs(node)
@@ -77,7 +81,7 @@ class _Gpu(Lowering):
     def kernels(self, training: bool) -> Sequence[Pass]:
         return (lower_for_gpu,)
 
-    def operators(self) -> Sequence[Pass]:
+    def operators(self, is_body: bool) -> Sequence[Pass]:
         return ()
 
 
@@ -102,8 +106,8 @@ class _Native(Lowering):
     def kernels(self, training: bool) -> Sequence[Pass]:
         return functools.partial(_choose_layers, training=training), _widen_the_rest, *FUSIONS
 
-    def operators(self) -> Sequence[Pass]:
-        return spell_casts, group_programs, fill_cpu_gaps
+    def operators(self, is_body: bool) -> Sequence[Pass]:
+        return spell_casts, functools.partial(group_programs, is_body=is_body), fill_cpu_gaps
 
 
 def _choose_layers(graph: Graph, training: bool) -> Graph:

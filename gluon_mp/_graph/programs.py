@@ -14,7 +14,9 @@ from .graph import CAST, VARIABLE, Graph, Node, Type, Value, walk
 from .signatures import SIGNATURES, updated_inputs
 
 
-def group_programs(graph: Graph) -> Graph:
+def group_programs(graph: Graph, is_body: bool = False) -> Graph:
+    """A loop asks its body to add to its inputs' gradients, and the extension ABI drops that
+    request. So a body's programs take those inputs twice, and a stock sum does the adding."""
     stages = _stages(graph)
     shared = _shared_half_inputs(graph, stages)
     members: dict[int, list[Node]] = defaultdict(list)
@@ -69,7 +71,7 @@ def group_programs(graph: Graph) -> Graph:
             stock[depth[node]].append(node)
     for stage in sorted({*members, *stock}):
         if stage in members:
-            new.update(_program(members[stage], exported, new))
+            new.update(_program(members[stage], exported, new, is_body))
         for node in stock[stage]:
             rebuilt = node.but(inputs=[new[value] for value in node.inputs])
             new.update(zip(node.results, rebuilt.results, strict=True))
@@ -116,10 +118,12 @@ def _shared_half_inputs(graph: Graph, stages: dict[Node, int]) -> set[Value]:
 
 
 def _program(
-    nodes: list[Node], exported: set[Value], new: dict[Value, Value]
+    nodes: list[Node], exported: set[Value], new: dict[Value, Value], is_body: bool
 ) -> dict[Value, Value]:
     inside = set(nodes)
     inputs = list(dict.fromkeys(v for n in nodes for v in n.inputs if v.node not in inside))
+    if is_body:
+        inputs += [v for v in inputs if v.node.op == VARIABLE and v.node.wants_gradient]
     results = [value for node in nodes for value in node.results]
     number = {value: i for i, value in enumerate([*inputs, *results])}
     outputs = [value for value in results if value in exported]

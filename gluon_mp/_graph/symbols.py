@@ -22,7 +22,7 @@ def read(symbol: mx.sym.Symbol, sources: Mapping[str, Source]) -> tuple[Graph, b
 
     Inputs have their own dtypes. Every other floating result is fp32, for a pass to decide.
     """
-    return _read(json.loads(symbol.tojson(remove_amp_cast=False)), sources)
+    return read_document(json.loads(symbol.tojson(remove_amp_cast=False)), sources)
 
 
 def read_operator(op: str, attrs: dict[str, str], sources: Sequence[Source], count: int) -> Graph:
@@ -32,7 +32,7 @@ def read_operator(op: str, attrs: dict[str, str], sources: Sequence[Source], cou
     inputs = [[i, 0, 0] for i in range(len(sources))]
     entries.append({"op": op, "name": op, "attrs": attrs, "inputs": inputs})
     heads = [[len(sources), slot, 0] for slot in range(count)]
-    return _read(_document(entries, heads), named)[0]
+    return read_document(_document(entries, heads), named)[0]
 
 
 def _document(entries: list[dict[str, Any]], heads: list[list[int]]) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def _document(entries: list[dict[str, Any]], heads: list[list[int]]) -> dict[str
     }
 
 
-def _read(document: dict[str, Any], sources: Mapping[str, Source]) -> tuple[Graph, bool]:
+def read_document(document: dict[str, Any], sources: Mapping[str, Source]) -> tuple[Graph, bool]:
     entries = document["nodes"]
     for entry in entries:
         _forget_half_dtypes(entry.get("subgraphs", ()))
@@ -67,6 +67,8 @@ def _read(document: dict[str, Any], sources: Mapping[str, Source]) -> tuple[Grap
         results = [found.get((index, slot), (FLOAT32, None)) for slot in range(counts[index])]
         types = [Type(d, None if dynamic or s is None else len(s)) for d, s in results]
         node = Node(op, name, inputs, types, attrs, subgraphs=entry.get("subgraphs"))
+        if node.subgraphs and all(value.rank is not None for value in inputs):
+            node.input_shapes = [found[i, slot][1] for i, slot, *_ in entry["inputs"]]
         shape = results[0][1]
         if shape and not inputs and not _is_known(node.ints("shape", 1, 1)):
             inferred[node] = shape
@@ -105,14 +107,17 @@ def _infer(
         entries.append({**entry, "attrs": attrs})
     used = [*document["heads"], *(value for entry in entries for value in entry["inputs"])]
     keys = sorted({(index, slot) for index, last, *_ in used for slot in range(last + 1)})
-    probe = mx.sym.load_json(
-        json.dumps({**document, "nodes": entries, "heads": [[*key, 0] for key in keys]})
-    )
+    probe = mx.sym.load_json(json.dumps(_document(entries, [[*key, 0] for key in keys])))
     dtypes, shapes = probe.infer_type_partial()[1], probe.infer_shape_partial()[1]
     return {
         key: (np.dtype(dtype or FLOAT32).name, shape if _is_known(shape) else None)
         for key, dtype, shape in zip(keys, dtypes, shapes, strict=True)
     }
+
+
+def write_document(graph: Graph) -> dict[str, Any]:
+    """A lowered graph in MXNet's JSON, as a control-flow operator holds its bodies."""
+    return json.loads(write(graph).tojson(remove_amp_cast=False))
 
 
 def write(graph: Graph) -> mx.sym.Symbol:
