@@ -1,8 +1,8 @@
 """Trains a small LSTM on the characters of Python's own manual, to compare precisions.
 
-    python benchmarks/language_model.py runs/float32-0 --seed 0
-    python benchmarks/language_model.py runs/bfloat16-0 --seed 0 --dtype bfloat16
-    python benchmarks/accuracy.py --score val_bits runs/float32-* runs/bfloat16-*
+python benchmarks/language_model.py runs/float32-0 --seed 0
+python benchmarks/language_model.py runs/bfloat16-0 --seed 0 --dtype bfloat16
+python benchmarks/accuracy.py --score val_bits runs/float32-* runs/bfloat16-*
 """
 
 import gluon_mp  # isort: skip  (before MXNet, which needs its shim on Python 3.12)
@@ -64,7 +64,9 @@ def main() -> None:
     net = LanguageModel(len(characters))
     net.initialize(mx.init.Xavier())
     net.hybridize()
-    trainer = gluon_mp.Trainer(net.collect_params(), "adam", {"learning_rate": 5e-3}, max_grad_norm=1)
+    trainer = gluon_mp.Trainer(
+        net.collect_params(), "adam", {"learning_rate": 5e-3}, max_grad_norm=1
+    )
     lines = []
     for _ in range(options.epochs):
         seen = []

@@ -138,7 +138,8 @@ def test_an_unrolled_cell_compiles_once(cell, dtype):
 def test_a_first_state_that_nothing_can_size_is_compiled_for_each_shape(dtype):
     net = Model(lambda F, x, d: d(x) + F.ones((x.shape[0] if F is nd else 0, 3)).cos(), nn.Dense(3))
     batches = [[exact((n, 5))] for n in (2, 4)]
-    expected = [step(initialize(net, *batches[0]), inputs) for inputs in batches]
+    initialize(net, *batches[0])
+    expected = [step(net, inputs) for inputs in batches]
     amp.init(dtype)
     net.hybridize()
     for inputs, right in zip(batches, expected, strict=True):

@@ -1,7 +1,5 @@
 """The native RNN, against stock float32."""
 
-import itertools
-
 import mxnet as mx
 import numpy as np
 import pytest
@@ -75,16 +73,20 @@ def unrolled(layer, x, states, lengths):
     return [nd.concat(*parts, dim=1) for parts in zip(*columns, strict=True)]
 
 
-@pytest.mark.parametrize(("kind", "size"), itertools.product(KINDS, SIZES))
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("kind", KINDS)
 def test_outputs_states_and_each_gradient_match_fp32(kind, size, dtype, hybrid):
     layer, x, states = subject(kind, size)
     net, inputs = with_states(layer), [x, *states]
-    expected = step(initialized(net, *inputs), inputs)
-    if kind == "relu" and size == "deep, both ways" and dtype == "bfloat16":
-        # A rounded input moves a few later sums across zero, and each then changes its gradient.
-        expected = {name: value for name, value in expected.items() if "output" in name}
-    actual = under_amp(net, inputs, dtype, hybrid)
-    assert_close({name: actual[name] for name in expected}, expected, dtype, roundings=3)
+    initialized(net, *inputs)
+    if kind == "relu":
+        # A sum that a rounding moved across zero would change its whole gradient.
+        for name, param in net.collect_params().items():
+            values = param.data()
+            far = 2 - nd.arange(len(values)) % 2 * 4
+            param.set_data(far if name.endswith("i2h_bias") else values / 8)
+    expected = step(net, inputs)
+    assert_close(under_amp(net, inputs, dtype, hybrid), expected, dtype, roundings=3)
 
 
 @pytest.mark.parametrize("kind", KINDS)
