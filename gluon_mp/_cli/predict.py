@@ -136,6 +136,8 @@ def _segment(run: common.Run, net: Any, images: _Images) -> None:
 def main(argv: Sequence[str]) -> None:
     parser = _parser()
     args = common.parse_args(parser, argv)
+    if args.output and args.output.suffix.lower() in common.IMAGE_SUFFIXES:
+        parser.error(f"--output {args.output} is an image's name; give a CSV file or a folder")
     with common.Run(args) as run:
         trained = Trained.at(args.run)
         vars(args).update(vars(trained.args))

@@ -24,10 +24,11 @@ def photo(name, colour=COLOURS["red"]):
     Image.new("RGB", (12, 9), colour).save(name)
 
 
-def test_it_repeats_the_runs_validation_with_its_preprocessing(train, command):
+@pytest.mark.parametrize("run", ["run", "run/checkpoint.safetensors"])
+def test_it_repeats_the_runs_validation_with_its_preprocessing(train, command, run):
     Image.fromarray(np.random.randint(0, 256, (30, 40, 3), np.uint8)).save("data/val/red/n.png")
-    train("--num-epochs 2 --crop-ratio 0.3 --rgb-mean 9,99,199 --rgb-std 30,60,90")
-    command("predict run data/val --output labels.csv --batch-size 3")
+    train("--num-epochs 2 --ema --crop-ratio 0.3 --rgb-mean 9,99,199 --rgb-std 30,60,90")
+    command(f"predict {run} data/val --output labels.csv --batch-size 3")
     expected = {os.path.relpath(row["file"]): row for row in rows("run/validation.csv")}
     assert len(rows()) == 7 and list(rows()[0]) == ["file", "label", "probability"]
     for row in rows():

@@ -222,6 +222,13 @@ def test_a_run_is_fine_tuned_and_keeps_its_head_for_its_own_classes(classifier, 
     assert fresh["2.weight"].abs().max() < 0.05 < kept["2.weight"].abs().max()
 
 
+def test_a_checkpoint_gives_the_weights_that_its_run_ended_with(train, command):
+    train("--num-epochs 1 --opt-level O2")
+    flags = "--data-dir data --save-dir new --batch-size 4 --num-epochs 1 --lr 0 --opt-level O2"
+    command(f"classify --weights run/checkpoint.safetensors {flags}")
+    assert Path("new/final.params").read_bytes() == Path("run/final.params").read_bytes()
+
+
 def test_resuming_needs_the_weights_no_more(classifier, command):
     line = "classify --weights run --data-dir data --batch-size 4 --lr-mode constant --save-dir"
     command(f"{line} whole --num-epochs 2")
@@ -237,6 +244,7 @@ def test_a_segmenter_loads_whole_with_or_without_its_auxiliary_head(tmp_path):
 
     source, net = build(3, "--aux"), build(2)
     source.save_parameters(str(tmp_path / "a.params"))
+    assert parse_train_args(["--weights", str(tmp_path / "a.params")]).model == "fcn"
     assert weights.fit_segmenter(net, weights.read(tmp_path / "a.params", "a"), ["a", "b"])
     assert (net.head.block[0].weight.data() == source.head.block[0].weight.data()).asnumpy().all()
 

@@ -172,8 +172,9 @@ def test_a_jpeg_cut_to_a_third_is_named(train, data):
 def test_files_that_are_passed_over_are_counted(train, data, capsys):
     for index in range(40):
         (data / f"train/red/IMG_{index}.HEIC").write_bytes(b"\0")
+    shutil.copy(data / "train/red/é 1.png", data / "train")
     train("--num-epochs 1")
-    assert "Passed over 40 files of a kind that is not read: 40 .heic\n" in capsys.readouterr().out
+    assert "Files passed over: 40 .heic, 1 in no class folder\n" in capsys.readouterr().out
 
 
 def table(name):
@@ -225,6 +226,12 @@ def test_without_val_a_seeded_share_of_each_class_is_held_out(train, data, home,
         return files
 
     assert held_out("--seed 0") == held_out("--seed 1") != held_out("--split-seed 1")
+
+
+def test_train_can_be_a_class(train, data):
+    (data / "train/red").rename(data / "train/train")
+    train("--data-dir data/train --num-epochs 1")
+    assert [row[0] for row in table("classes")] == ["bleu pâle", "train", "vert"]
 
 
 def test_results_inside_the_data_are_no_class(train, data):

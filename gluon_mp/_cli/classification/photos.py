@@ -72,6 +72,8 @@ def _folder_data(args: argparse.Namespace) -> Data:
     if not root.is_dir():
         raise InputError(f"there is no folder {root}; check --data-dir")
     train_folder, val_folder = _split_folder(root, "train"), _split_folder(root, "val")
+    if train_folder and not val_folder and not any(map(Path.is_dir, train_folder.iterdir())):
+        train_folder = None  # a class, beside `car` and `bus`
     if val_folder and not train_folder and not args.eval:
         raise InputError(f"there is no folder {root / 'train'} beside {val_folder}; add it")
     val = _classes_in(val_folder, finder) if val_folder else {}
@@ -126,6 +128,7 @@ def _classes_in(split: Path, finder: common.ImageFinder) -> dict[str, list[str]]
     }
     if not classes:
         raise InputError(f"{split} has no class folders; put each image in {split / 'CLASS'}")
+    finder.leave_loose(split)
     return classes
 
 

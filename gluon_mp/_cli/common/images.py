@@ -68,14 +68,16 @@ class ImageFinder:
                     self._others[suffix or "with no suffix"] += 1
         return sorted(files)
 
+    def leave_loose(self, folder: Path) -> None:
+        """Counts the images that lie beside the class folders."""
+        names = filter(is_visible, os.listdir(folder))
+        if count := sum(os.path.splitext(name)[1].lower() in IMAGE_SUFFIXES for name in names):
+            self._others["in no class folder"] += count
+
     def passed_over(self) -> str:
         """A sentence on the other files, or nothing."""
-        kinds = ", ".join(f"{count} {suffix}" for suffix, count in self._others.most_common(8))
-        total = self._others.total()
-        return (
-            kinds
-            and f"Passed over {total} file{'s' * (total > 1)} of a kind that is not read: {kinds}"
-        )
+        kinds = ", ".join(f"{count} {kind}" for kind, count in self._others.most_common(8))
+        return kinds and f"Files passed over: {kinds}"
 
 
 @contextmanager

@@ -83,6 +83,8 @@ class Run:
                 self._save_for_later()
             if isinstance(error, InputError | OSError | FloatingPointError):
                 raise error
+            if isinstance(error, KeyboardInterrupt):
+                sys.exit(128 + signal.SIGINT)
 
     def _start(self) -> None:
         args = self.args

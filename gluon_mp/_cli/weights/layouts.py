@@ -88,7 +88,7 @@ def _role_order(tensor: Tensor) -> int:
 
 
 def family_flags(tensors: list[Tensor]) -> dict[str, str]:
-    """The flags that build a ResNet, ResNeXt or VGG for these tensors; none for other models."""
+    """The flags that build the model of these tensors, if it is a ResNet, a ResNeXt or a VGG."""
     shapes = {tensor.layer: tensor.value.shape for tensor in tensors if tensor.role == "weight"}
     if "features.0" in shapes and all(re.fullmatch(r"\D+\d*", layer) for layer in shapes):
         normalised = any(tensor.role == "gamma" for tensor in tensors)
@@ -105,4 +105,7 @@ def family_flags(tensors: list[Tensor]) -> dict[str, str]:
     stem_width = shapes.get("conv1.0", (0,))[0]
     stems = {(32, False): "v1c", (32, True): "v1d", (64, False): "v1s", (64, True): "v1e"}
     stem = stems.get((stem_width, pooled), "v1b")
-    return {"model": f"resnet{depth}_{stem}", "backbone": f"resnet{depth}", "stem": stem}
+    model = f"resnet{depth}_{stem}"
+    if heads := {layer.split(".")[1] for layer in shapes if layer.startswith("head.")}:
+        model = "psp" if "psp" in heads else "deeplab" if "aspp" in heads else "fcn"
+    return {"model": model, "backbone": f"resnet{depth}", "stem": stem}
