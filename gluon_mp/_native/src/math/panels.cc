@@ -50,8 +50,8 @@ Panels::Panels(i64 terms, i64 columns, int dtype)
 void Panels::pack(Source from, Part part) const {
   constexpr i64 kSide = 64;
   static_assert(kSide % kTileColumns == 0);
-  alignas(64) float block[kSide * kSide] = {}, turned[kSide * kSide];
-  if (from.transposed) std::fill_n(turned, kSide * kSide, 0.f);
+  // What lies past the last column reaches only the padding of a product's rows.
+  alignas(64) float block[kSide * kSide], turned[kSide * kSide];
   for (i64 column = part.column, end = column + part.columns; column < end; column += kSide)
     for (i64 term = 0; term < part.terms; term += kSide) {
       const i64 columns = std::min(kSide, end - column), terms = std::min(kSide, part.terms - term);

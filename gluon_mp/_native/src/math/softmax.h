@@ -1,39 +1,42 @@
 // Softmax and its gradient on one row of fp32 values, which is padded to whole vectors.
 #pragma once
 
-#include <algorithm>
-
 #include "core/tensor.h"
 #include "math/functions.h"
 
 namespace gmp {
 
+// A row's vector at i, with `padding` from `length` on.
+GMP_INLINE Vec up_to(i64 length, i64 i, Vec v, float padding) {
+  if (__builtin_expect(i + kLanes <= length, 1)) return v;
+  return lane_numbers() < int32_t(length - i) ? v : splat(padding);
+}
+
 // The softmax of the first `length` of n values, in place. The rest and the padding become zero.
 inline void softmax(float* y, i64 length, i64 n) {
-  const i64 end = round_up(length, kLanes);
-  std::fill(y + length, y + end, -INFINITY);
-  Vec tops = splat(-INFINITY), total = {};
-  for (i64 i = 0; i < end; i += kLanes) tops = load(y + i) > tops ? load(y + i) : tops;
-  float top = tops[0];
-  for (int i = 1; i < kLanes; ++i) top = std::max(top, tops[i]);
-  for (i64 i = 0; i < end; i += kLanes) {
-    const Vec power = exp(load(y + i) - top);
+  const auto larger = [](Vec a, Vec b) GMP_LAMBDA { return a > b ? a : b; };
+  Vec top = splat(-INFINITY), total = {};
+  for (i64 i = 0; i < length; i += kLanes)
+    top = larger(up_to(length, i, load(y + i), -INFINITY), top);
+#pragma GCC unroll 4
+  for (int half = kLanes / 2; half > 0; half /= 2)
+    top = larger(__builtin_shuffle(top, lane_numbers() ^ half), top);
+  for (i64 i = 0; i < length; i += kLanes) {
+    const Vec power = up_to(length, i, exp(load(y + i) - top), 0);
     store(y + i, power), total += power;
   }
   const float inverse = 1 / sum(total);
-  for (i64 i = 0; i < end; i += kLanes) store(y + i, load(y + i) * inverse);
-  std::fill(y + length, y + round_up(n, kLanes), 0.f);
+  for (i64 i = 0; i < n; i += kLanes) store(y + i, up_to(length, i, load(y + i) * inverse, 0));
 }
 
 // Turns the gradient of that result `y` into the gradient of its input.
 inline void through_softmax(const float* y, float* gradient, i64 length, i64 n) {
-  const i64 end = round_up(length, kLanes);
-  std::fill(gradient + length, gradient + round_up(n, kLanes), 0.f);
   Vec total = {};
-  for (i64 i = 0; i < end; i += kLanes) total += load(y + i) * load(gradient + i);
+  for (i64 i = 0; i < length; i += kLanes)
+    total += up_to(length, i, load(y + i) * load(gradient + i), 0);
   const float mean = sum(total);
-  for (i64 i = 0; i < end; i += kLanes)
-    store(gradient + i, load(y + i) * (load(gradient + i) - mean));
+  for (i64 i = 0; i < n; i += kLanes)
+    store(gradient + i, up_to(length, i, load(y + i) * (load(gradient + i) - mean), 0));
 }
 
 }  // namespace gmp
