@@ -181,9 +181,8 @@ def main() -> None:
     for name in names:
         parse(name)
     against = " | ".join(f"against {column}" for column in RIVALS)
-    print(
-        f"| work | ms a step | {against} | memory against fp32 | GFLOP/s |\n{'|---' * (len(RIVALS) + 4)}|"
-    )
+    print(f"| work | ms a step | {against} | memory against fp32 | GFLOP/s |")
+    print("|---" * (len(RIVALS) + 4) + "|")
     rows = []
     for name in names:
         rows.append(measure(name, options))

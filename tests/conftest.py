@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from gluon_mp import amp
 from gluon_mp._native import loader
+from gluon_mp._runtime import operators
 
 os.environ["GLUON_MP_VERIFY"] = "1"  # every graph is verified after every pass
 
@@ -51,6 +52,13 @@ def stock_mxnet():
     np.random.seed(0)
     yield
     amp.reset()
+
+
+@pytest.fixture(autouse=True)
+def small_products_are_mixed(request, monkeypatch):
+    """The tests' models are tiny, and eager code would leave them to stock."""
+    if "real_sizes" not in request.keywords:
+        monkeypatch.setattr(operators, "SMALLEST_PRODUCT", 0)
 
 
 @pytest.fixture(params=["bfloat16", "float16"])

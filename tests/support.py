@@ -5,7 +5,7 @@ from mxnet import autograd, gluon, nd
 
 import gluon_mp
 from gluon_mp import amp
-from gluon_mp._runtime import compiled
+from gluon_mp._runtime.state import runtime
 
 #: Half the spacing of each dtype's values, relative to their size.
 ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11}
@@ -113,6 +113,11 @@ def half(F, x):
     return amp.half_function(lambda value: value)(x)
 
 
+def hidden(layer):
+    """`layer` as it runs inside a model, where its result is rounded."""
+    return Model(lambda F, x, inner: half(F, inner(x)), layer)
+
+
 def planned(net):
     """The nodes that a hybridized Block was last compiled to, before its lowering."""
-    return list(compiled._forms[net].by_key.values())[-1].planned.nodes
+    return list(runtime.traced[net].model.forms.values())[-1].planned.nodes

@@ -10,7 +10,8 @@ python=$1 isa=$2
 shift 2
 build=build/emulated-$isa
 
-GLUON_MP_ISA=$isa GLUON_MP_REQUIRE_NATIVE=1 CXXFLAGS="-O1 -w -mno-avx512f -Itests/native/emulated" \
+export CXXFLAGS="-O1 -w -mno-avx512f -ffp-contract=off -Itests/native/emulated"
+GLUON_MP_ISA=$isa GLUON_MP_REQUIRE_NATIVE=1 \
     "$python" setup.py --quiet build_ext --build-temp "$build/objects" --build-lib "$build"
 mv "$build/gluon_mp/_native/libgluon_mp_$isa.so" "$build/libgluon_mp_avx2.so"
 

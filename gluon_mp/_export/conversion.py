@@ -17,16 +17,17 @@ from .._graph import exported
 from .._mxnet import blocks
 from .._mxnet.arrays import dtype_of
 from .._policy.levels import Policy, make_policy
-from .._runtime import exporting
+from .._policy.overrides import operator_overrides
+from .._runtime import exporting, preparing
 from .._runtime.casts import convert
-from ..amp import _setup
+from .._runtime.compiled import Conversion
 
 Arrays = Mapping[str, nd.NDArray]
 Names = Iterable[str] | None
 
 
 def _policy(target_dtype: Any, low: Any, fp32: Any, conditional: Any) -> Policy:
-    overrides = _setup.operator_overrides(low, conditional, fp32)
+    overrides = operator_overrides(low, conditional, fp32)
     return make_policy(target_dtype, channels_last=True, **overrides)
 
 
@@ -141,8 +142,8 @@ def convert_hybrid_block(
     sources = exported.sources_of(exported.plain(symbol), data, {})
     # This also checks the excluded names, now and not at the first call.
     narrow = exported.only_narrowed(symbol, sources, exported.Recipe(policy, True, excluded))
-    _setup.keep_hooks_for(result := blocks.symbol_copy(block, exporting.ConvertedBlock))
-    result.conversion = exporting.Conversion(policy, excluded, portable)
+    preparing.hold_patches(result := blocks.symbol_copy(block, exporting.ConvertedBlock))
+    result.conversion = Conversion(policy, excluded, portable)
     originals = block.collect_params()
     for name, param in result.collect_params().items():
         original = originals[name]

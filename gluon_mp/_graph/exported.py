@@ -9,11 +9,15 @@ import mxnet as mx
 from .._dtypes import CODES, FLOAT32, HALVES, NAMES
 from .._policy.levels import Policy
 from .._policy.rules import EXCLUDED, Setting, in_fp32
+from .._policy.table import BATCH_NORMS, LAYER_PRODUCTS, PRODUCTS
 from . import marks, symbols
 from .cpu_gaps import fill_cpu_gaps
-from .graph import CAST, VARIABLE, Graph, Node, Source, Value
+from .graph import CAST, VARIABLE, Graph, Node, Role, Source, Value
 from .precision import assign_precision
 from .stock import lower_for_gpu, lower_portable, spell_casts, widen
+
+#: Operators whose inputs after the first are parameters.
+_LAYERS = LAYER_PRODUCTS | BATCH_NORMS | {"Embedding", "GroupNorm", "InstanceNorm", "LayerNorm"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,11 @@ def exclude(graph: Graph, names: Collection[str]) -> Graph:
 def _with_precision(symbol: mx.sym.Symbol, sources: Mapping[str, Source], recipe: Recipe) -> Graph:
     graph = exclude(symbols.read(symbol, sources)[0], recipe.excluded)
     on_gpu = not recipe.portable and recipe.policy.dtype == "float16"
-    return assign_precision(graph, Setting(recipe.policy, on_gpu=on_gpu), widen_outputs=True)
+    return assign_precision(
+        graph,
+        Setting(recipe.policy, on_gpu=on_gpu, has_wide_sums=recipe.portable),
+        widen_outputs=True,
+    )
 
 
 def sources_of(
@@ -73,12 +81,25 @@ def sources_of(
         name: Source(
             dtypes.get(name) or NAMES[int(declared.get(name, {}).get("__dtype__", 0))],
             None,
-            is_parameter=name not in data,
+            Role.INPUT if name in data else Role.FROZEN if name in fixed else Role.WEIGHT,
             wants_gradient=name not in data and name not in fixed,
             is_dtype_known=name not in data or "__dtype__" in declared.get(name, {}),
         )
         for name in symbol.list_inputs()
     }
+
+
+def parameters_of(symbol: mx.sym.Symbol, trained: Collection[str]) -> set[str]:
+    """The inputs of a bare symbol that are parameters, by where its operators take them."""
+    nodes = json.loads(symbol.tojson())["nodes"]
+    found, data = set(symbol.list_auxiliary_states()), set()
+    for node in nodes:
+        names = [nodes[i]["name"] if nodes[i]["op"] == VARIABLE else "" for i, *_ in node["inputs"]]
+        if node["op"] in _LAYERS:
+            found.update(names[1:2] if node["op"] == "RNN" else names[1:])
+        if node["op"] in _LAYERS or node["op"] in PRODUCTS:
+            data.update(names[:1])
+    return (found | (set(trained) - data)) - {""}
 
 
 def only_narrowed(symbol: mx.sym.Symbol, sources: Mapping[str, Source], recipe: Recipe) -> set[str]:

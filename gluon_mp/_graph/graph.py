@@ -5,6 +5,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 VARIABLE = "null"
@@ -49,17 +50,33 @@ class Value(NamedTuple):
         return self.node.types[self.slot].turned
 
 
+class Role(Enum):
+    """What a graph's input is to its model."""
+
+    INPUT = auto()
+    WEIGHT = auto()
+    #: A Parameter that has no gradient.
+    FROZEN = auto()
+    CONSTANT = auto()
+    #: A Parameter of a Block that `keep_fp32` has marked.
+    KEPT = auto()
+
+
 @dataclass(frozen=True)
 class Source:
     """What a graph is compiled for, of one of its inputs."""
 
     dtype: str
     shape: tuple[int, ...] | None = field(compare=False)
-    is_parameter: bool = False
+    role: Role = Role.INPUT
     wants_gradient: bool = False
     is_sparse: bool = False
     #: False for an exported graph's data, which its user may feed in another dtype.
     is_dtype_known: bool = True
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.role is not Role.INPUT
 
 
 @dataclass(eq=False, repr=False)
@@ -80,6 +97,8 @@ class Node:
     is_native: bool = False
     #: Why a pass added it, or which layers it absorbed.
     note: str = ""
+    #: Why its result is float32.
+    why: str = ""
     wants_gradient: bool = field(init=False)
 
     def __post_init__(self) -> None:

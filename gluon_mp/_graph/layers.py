@@ -54,7 +54,7 @@ def _rank(node: Node) -> int:
 
 
 def _is_half(node: Node) -> bool:
-    return node.types[0].dtype in HALVES
+    return node.inputs[0].dtype in HALVES
 
 
 @_runs("Convolution Deconvolution")

@@ -98,7 +98,7 @@ class _Native(Lowering):
         return not _is_turned_kernel(node) or as_layers(node, training) is not None
 
     def wants_channels_last(self, node: Node, policy: Policy | None) -> bool:
-        return node.op in _SPATIAL and node.types[0].dtype in HALVES
+        return node.op in _SPATIAL and node.inputs[0].dtype in HALVES
 
     def patterns(self, training: bool) -> Sequence[Pass]:
         return fuse_cross_entropy, fuse_fills, fuse_gelu
@@ -128,7 +128,7 @@ def _choose_layers(graph: Graph, training: bool) -> Graph:
 
 def _widen_the_rest(graph: Graph) -> Graph:
     for node in graph.nodes:
-        if not node.is_native and node.types[0].dtype in HALVES:
+        if not node.is_native and any(value.dtype in HALVES for value in node.inputs[:1]):
             warn_of_fallback(node.op)
 
     def native_cast(node: Node, inputs: list[Value]) -> Sequence[Value] | None:

@@ -5,10 +5,21 @@ from dataclasses import replace
 from typing import Any
 
 from .._dtypes import FLOAT32, FLOATS, HALVES
-from .._policy.rules import Setting, decide, has_fp32_states, in_fp32, kind_of, widest
+from .._policy.rules import (
+    EXCLUDED,
+    Decision,
+    Setting,
+    decide,
+    has_fp32_states,
+    in_fp32,
+    kind_of,
+    why_float32,
+    widest,
+)
 from .._policy.table import LOSS_HEADS, Kind
 from . import marks
-from .graph import VARIABLE, Casts, Graph, Node, Source, Type, Value, derive
+from .demands import FOLLOWS, find_demands
+from .graph import VARIABLE, Casts, Graph, Node, Role, Source, Type, Value, derive
 
 #: The input through which a graph's loss heads learn the loss scale.
 LOSS_SCALE = "_amp_loss_scale"
@@ -20,11 +31,18 @@ _DENSE_RESULTS = frozenset({"Embedding", "FullyConnected", "_contrib_SparseEmbed
 def assign_precision(graph: Graph, setting: Setting, widen_outputs: bool) -> Graph:
     graph = marks.link_edges(graph)
     scopes, sparse, cast = marks.scopes(graph), _sparse_nodes(graph), Casts()
+    settings = {on: replace(setting, enabled=on) for on in (False, True)}
+
+    def setting_of(node: Node) -> Setting:
+        is_kept = any(v.node.source and v.node.source.role is Role.KEPT for v in node.inputs)
+        return settings[scopes.get(node, setting.enabled) and not is_kept]
+
+    demands = find_demands(graph, setting_of, widen_outputs)
 
     def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         if node.op == VARIABLE:
             return None
-        local = replace(setting, enabled=scopes.get(node, setting.enabled))
+        local = setting_of(node)
         if marks.EDGE in node.attrs:
             return [_edge(node, inputs, setting, cast)]
         if kind_of(node.op, node.attrs, setting.policy) is Kind.CAST:
@@ -33,9 +51,20 @@ def assign_precision(graph: Graph, setting: Setting, widen_outputs: bool) -> Gra
             # Sparse kernels are fp32's alone, and an extension operator takes dense arrays only.
             inputs = [cast(v, FLOAT32, node.name) if v.dtype in HALVES else v for v in inputs]
             types = [t._replace(rank=None) if node in sparse else t for t in node.types]
-            return node.but(inputs=inputs, types=types, attrs={**node.attrs, STOCK: "1"}).results
+            attrs = {**node.attrs, STOCK: "1"}
+            return node.but(inputs=inputs, types=types, attrs=attrs, why="it is sparse").results
         dtypes, rank = [value.dtype for value in inputs], inputs[0].rank if inputs else None
-        decision = decide(node.op, node.attrs, dtypes, local, rank)
+        is_barred = node in demands.float32
+        given = {**node.attrs, EXCLUDED: "1"} if is_barred else node.attrs
+        decision = decide(node.op, given, dtypes, local, rank)
+        if decision.compute == FLOAT32:
+            why = demands.float32.get(node) or why_float32(node.op, node.attrs, local) or FOLLOWS
+        else:
+            why = demands.sums.get(node, "")
+        if node in demands.sums and decision.compute in HALVES:
+            # The bias, and a recurrent layer's states, join the sums unrounded.
+            rest = [FLOAT32 if dtype in HALVES else dtype for dtype in decision.inputs[2:]]
+            decision = Decision((*decision.inputs[:2], *rest), FLOAT32, FLOAT32)
         inputs = [cast(v, d, node.name) for v, d in zip(inputs, decision.inputs, strict=True)]
         types = [
             t._replace(dtype=decision.compute) if t.dtype == FLOAT32 else t for t in node.types
@@ -45,7 +74,7 @@ def assign_precision(graph: Graph, setting: Setting, widen_outputs: bool) -> Gra
         attrs = in_fp32(node.attrs)
         if not local.enabled and decision.compute == FLOAT32:
             attrs[STOCK] = "1"
-        results = node.but(inputs=inputs, types=types, attrs=attrs).results
+        results = node.but(inputs=inputs, types=types, attrs=attrs, why=why).results
         if decision.result == decision.compute:
             return results
         return [cast(v, decision.result, node.name) if v.dtype in FLOATS else v for v in results]

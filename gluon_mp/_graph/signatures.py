@@ -13,9 +13,10 @@ class Port(Enum):
     OWN = "the one dtype that the layer works in"
     ROUNDED = "any floating dtype, which the layer rounds to its own as it reads"
     INDEX = "any dtype at all, as of indices, lengths or a mask"
+    SUMS = "the layer's own dtype, or float32 for its sums unrounded"
 
 
-ANY, OWN, ROUNDED, INDEX = Port
+ANY, OWN, ROUNDED, INDEX, SUMS = Port
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,10 @@ _SPREADING = Signature((ANY,), channels_last=True, moves=True)
 SIGNATURES = {
     # Data and weight, then those that it has of: a bias, a BatchNorm's parameters, a residual.
     "convolution": Signature(
-        (OWN, ROUNDED, ROUNDED), 1, repeats=True, results=(OWN,), is_half=True, channels_last=True
+        (OWN, ROUNDED, ROUNDED), 1, repeats=True, results=(SUMS,), is_half=True, channels_last=True
     ),
-    "dense": Signature((OWN, ROUNDED, ROUNDED), 1, results=(OWN,), is_half=True),
-    "batch_dot": Signature((OWN, OWN), results=(OWN,), is_half=True),
+    "dense": Signature((OWN, ROUNDED, ROUNDED), 1, results=(SUMS,), is_half=True),
+    "batch_dot": Signature((OWN, OWN), results=(SUMS,), is_half=True),
     # Data, gamma, beta, the running mean and variance, a residual.
     "batch_norm": Signature(
         (OWN, ANY, ANY, ANY, ANY, OWN),

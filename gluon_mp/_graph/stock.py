@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES
-from .._policy.table import BATCH_NORMS, EXACT, GPU_KERNELS
+from .._policy.table import BATCH_NORMS, EXACT, GPU_KERNELS, PRODUCTS
 from .graph import CAST, VARIABLE, Casts, Graph, Node, Type, Value, derive
 from .layout import CONVOLUTIONS
 
@@ -58,6 +58,8 @@ def lower_portable(graph: Graph) -> Graph:
             return [_round(inputs[0], dtype)]
         _require_fp32_statistics(node)
         results = node.but(inputs=inputs, types=_fp32_types(node)).results
+        if node.op in PRODUCTS and node.inputs[0].dtype in HALVES and dtype == FLOAT32:
+            return [_round_gradient(v, node.inputs[0].dtype) for v in results]
         if node.op in EXACT:
             return results
         return [_round(v, t.dtype) for v, t in zip(results, node.types, strict=True)]
@@ -94,6 +96,15 @@ def _round(value: Value, dtype: str) -> Value:
     rounded = derive("elemwise_sub", [c, derive("elemwise_sub", [c, x])])
     beyond = derive("BlockGrad", [derive("elemwise_sub", [value, finite])])
     return derive("elemwise_add", [rounded, beyond])
+
+
+def _round_gradient(value: Value, dtype: str) -> Value:
+    """Leaves a product's sums as they are, and rounds the gradient that its operands get."""
+    if not value.node.wants_gradient:
+        return value
+    finite = derive("clip", [value], a_min=-3e38, a_max=3e38)
+    zero = derive("elemwise_sub", [finite, derive("BlockGrad", [finite])])
+    return derive("elemwise_add", [derive("BlockGrad", [value]), _round(zero, dtype)])
 
 
 def _round_value(value: Value, dtype: str) -> Value:

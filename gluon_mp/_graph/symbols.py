@@ -35,6 +35,11 @@ def read_operator(op: str, attrs: dict[str, str], sources: Sequence[Source], cou
     return read_document(_document(entries, heads), named)[0]
 
 
+def load(entries: list[dict[str, Any]], heads: list[list[int]]) -> mx.sym.Symbol:
+    """The symbol of some nodes in MXNet's JSON."""
+    return mx.sym.load_json(json.dumps(_document(entries, heads)))
+
+
 def _document(entries: list[dict[str, Any]], heads: list[list[int]]) -> dict[str, Any]:
     return {
         "nodes": entries,
@@ -136,4 +141,4 @@ def write(graph: Graph) -> mx.sym.Symbol:
         if node.subgraphs:
             entry["subgraphs"] = node.subgraphs
         entries.append({**entry, "inputs": references(node.inputs)})
-    return mx.sym.load_json(json.dumps(_document(entries, references(graph.outputs))))
+    return load(entries, references(graph.outputs))

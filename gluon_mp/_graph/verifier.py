@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 
-from .._dtypes import FLOATS, HALVES
+from .._dtypes import FLOAT32, FLOATS, HALVES
 from .._native.program import OPERATOR
 from .graph import CAST, VARIABLE, Graph, Node
 from .layout import is_channels_last
-from .signatures import INDEX, OWN, SIGNATURES, own_dtype
+from .signatures import INDEX, OWN, SIGNATURES, SUMS, own_dtype
 
 Pass = Callable[[Graph], Graph]
 #: Says what is wrong with a node.
@@ -94,7 +94,8 @@ def _signature(node: Node) -> Iterator[str]:
         yield f"has no kernel for {own}"
     ports = [(signature.port(i), value) for i, value in enumerate(node.inputs)]
     for port, value in [*ports, *zip(signature.results, node.results, strict=False)]:
-        if port is not INDEX and value.dtype not in ((own,) if port is OWN else FLOATS):
+        allowed = {OWN: (own,), SUMS: (own, FLOAT32)}.get(port, FLOATS)
+        if port is not INDEX and value.dtype not in allowed:
             yield f"has {value.node.name} in {value.dtype}, where it needs {port.value}"
     if signature.channels_last and not is_channels_last(node):
         yield "needs its channels last"

@@ -1,32 +1,43 @@
 """Finds the first layer that is not finite, and shows where gradients lie in float16's range."""
 
-import functools
-import itertools
 import os
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import mxnet as mx
 import numpy as np
 from mxnet import autograd, nd
+from mxnet.gluon import Parameter
 
-from .._dtypes import FLOAT32, FLOATS
+from .._dtypes import FLOAT16, FLOATS
 from .._files import replacing
-from .._graph.graph import CAST, Casts, Graph, Node, Value, derive
-from .._mxnet.arrays import dtype_of, invoke
-from .._mxnet.hooks import Call
-from .._runtime import handoff, loss_heads, patch_table, scopes
+from .._graph.graph import CAST, Casts, Graph, Node, Value
+from .._mxnet import buffers
+from .._mxnet.arrays import Call, dtype_of
+from .._runtime import loss_heads, patch_table, scopes
+from .._runtime.casts import asnumpy
+from .._runtime.known import known, parameter_of
+from .._runtime.nesting import map_leaves
+from .._runtime.state import runtime
+from .taps import Listener
 
-_PROBE = "_gluon_mp_probe"
-#: Stands on both sides of a probe: a CustomOp reads freed memory if it is given an array, or a
-#: gradient, in one of oneDNN's blocked layouts. This copy is never made in place.
-_PLAIN_COPY = "tile"
 #: Gradients are counted by their binary exponent, of which float32 has these.
 _EXPONENTS = np.arange(-149, 128)
 #: Below half its smallest value, float16 rounds to zero; from 2^16 on, to infinity.
 _UNDERFLOW, _SUBNORMAL, _OVERFLOW = -25, -14, 16
+_ADVICE = {
+    "input": "check the data, and the code that runs before this layer",
+    "output": "if it overflows float16, use bfloat16, or amp.keep_fp32 for this layer",
+    "gradient": "a dynamic loss scale recovers from this if it is rare",
+    "parameter": "an earlier update or a file has ruined it, so load the last good weights",
+    "statistic": "an earlier forward pass has ruined it, so load the last good values",
+    "loss": "run the forward pass inside amp.diagnose() too, to find the layer",
+}
+_NOT_RANGE = (
+    "float32 fails there too on these values, so no dtype or scaling mends it. Look for a "
+    "logarithm, root or division at 0, or a value past 1e38. If the run is finite without AMP, "
+    "amp.verify finds the layer whose rounding leads here"
+)
 
 
 class Diagnosis:
@@ -35,21 +46,23 @@ class Diagnosis:
     def __init__(self) -> None:
         #: The first layer that met a value that is not finite, or None.
         self.layer: str | None = None
-        #: Which value of that layer it was: "input", "output" or "gradient".
+        #: Which value of that layer it was: "input", "output" or "gradient". Where `layer` is a
+        #: Parameter's name, "parameter", "statistic" or "gradient"; or else "loss".
         self.kind: str | None = None
         #: The factor by which `amp.scale_loss` scaled the gradients.
         self.loss_scale = 1.0
         self._counts = np.zeros(len(_EXPONENTS), np.int64)
+        self._advice = ""
+        self._saw_layers = False
 
     def __str__(self) -> str:
+        if self.layer is None and not self._saw_layers:
+            return "no forward pass ran inside amp.diagnose(), so no layer was seen"
         if self.layer is None:
             return "every output and gradient was finite"
-        advice = {
-            "input": "check the data, and the code that runs before this layer",
-            "output": "if it overflows float16, use bfloat16 or amp.float_function for this layer",
-            "gradient": "a dynamic loss scale recovers from this if it is rare",
-        }[self.kind or ""]
-        return f"the {self.kind} of {self.layer} is the first value that is not finite; {advice}"
+        of = " of" if self.kind in ("input", "output", "gradient", "loss") else ""
+        value = f"the {self.kind}{of} {self.layer}"
+        return f"{value} is the first value that is not finite; {self._advice}"
 
     def underflow_share(self, loss_scale: float | None = None) -> float:
         """The share of non-zero gradients that float16 rounds to zero, at this or another scale."""
@@ -87,75 +100,88 @@ class Diagnosis:
             raise ValueError(f"loss_scale must be positive, not {loss_scale!r}")
         return _EXPONENTS + np.log2((loss_scale or self.loss_scale) / self.loss_scale)
 
-    def _see(self, layer: str, kind: str, values: np.ndarray) -> None:
-        finite = np.isfinite(values)
-        if self.layer is None and not finite.all():
-            self.layer, self.kind = layer, kind
-        if kind == "gradient":
-            exponents = np.frexp(values[finite & (values != 0)])[1] - 1
-            self._counts += np.bincount(exponents - _EXPONENTS[0], minlength=len(_EXPONENTS))
+    def _blame(self, layer: str, kind: str, values: np.ndarray, advice: str = "") -> None:
+        if self.layer is None and not np.isfinite(values).all():
+            self.layer, self.kind, self._advice = layer, kind, advice or _ADVICE[kind]
+
+    def _count(self, gradient: np.ndarray) -> None:
+        exponents = np.frexp(gradient[np.isfinite(gradient) & (gradient != 0)])[1] - 1
+        self._counts += np.bincount(exponents - _EXPONENTS[0], minlength=len(_EXPONENTS))
 
 
-_numbers = itertools.count()
-_diagnoses: "weakref.WeakValueDictionary[str, Diagnosis]" = weakref.WeakValueDictionary()
+class _Prober(scopes.Observer, Listener):
+    """Taps both sides of each layer. A tap on its input also sees the gradient that it gives."""
 
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        Listener.__init__(self)
+        self.diagnosis = diagnosis
+        self.parameters: dict[Parameter, None] = {}
+        self.ran_backward = False
 
-class _Probe(mx.operator.CustomOp):
-    """An identity. On a layer's input it also sees the gradient that the layer computes."""
+    def value(self, values: np.ndarray, **attrs: str) -> None:
+        has_range = attrs["side"] == "output" and attrs["dtype_used"] != FLOAT16
+        self.diagnosis._blame(attrs["layer"], attrs["side"], values, _NOT_RANGE * has_range)
 
-    def __init__(self, report: Callable[[str, np.ndarray], None], side: str) -> None:
-        super().__init__()
-        self.report, self.side = report, side
+    def gradient(self, values: np.ndarray, **attrs: str) -> None:
+        if attrs["side"] == "input":
+            advice = _NOT_RANGE * (attrs["dtype_used"] != FLOAT16)
+            self.diagnosis._blame(attrs["layer"], "gradient", values, advice)
+            self.diagnosis._count(values)
 
-    def forward(self, is_train: bool, req: Any, in_data: Any, out_data: Any, aux: Any) -> None:
-        self.report(self.side, in_data[0].asnumpy())
-        self.assign(out_data[0], req[0], in_data[0])
+    def before(self, arrays: Sequence[nd.NDArray]) -> None:
+        self.diagnosis._saw_layers = True
+        for param in filter(None, map(parameter_of, arrays)):
+            if param not in self.parameters:
+                nd.waitall()  # an earlier layer's fault comes first
+                self.parameters[param] = None
+                self.check_value(param)
 
-    def backward(
-        self, req: Any, out_grad: Any, in_data: Any, out_data: Any, in_grad: Any, aux: Any
-    ) -> None:
-        if self.side == "input":
-            self.report("gradient", out_grad[0].asnumpy())
-        self.assign(in_grad[0], req[0], out_grad[0])
+    def check_value(self, param: Parameter) -> None:
+        kind = (
+            "statistic"
+            if buffers.is_buffer(param) and not buffers.is_constant(param)
+            else "parameter"
+        )
+        # A table may hold an infinity on purpose, as a mask does.
+        is_table = kind == "parameter" and param.grad_req == "null"
+        for x in buffers.storage(param) or ():
+            values = asnumpy(x).astype(np.float64)
+            self.diagnosis._blame(
+                param.name, kind, np.where(np.isinf(values) & is_table, 0, values)
+            )
 
+    def backward(self, heads: Sequence[nd.NDArray]) -> None:
+        self.ran_backward = True
+        if not self.diagnosis._saw_layers:
+            for head in heads:
+                self.diagnosis._blame(
+                    "this backward pass", "loss", asnumpy(head).astype(np.float64)
+                )
 
-class _ProbeProperties(mx.operator.CustomOpProp):
-    def __init__(self, diagnosis: str, layer: str, side: str) -> None:
-        super().__init__()
-        self.diagnosis, self.layer, self.side = diagnosis, layer, side
-
-    def create_operator(self, ctx: Any, shapes: Any, dtypes: Any) -> _Probe:
-        def report(kind: str, values: np.ndarray) -> None:
-            diagnosis = _diagnoses.get(self.diagnosis)
-            if diagnosis:
-                diagnosis._see(self.layer, kind, values)
-
-        return _Probe(report, self.side)
-
-
-@functools.cache
-def _register_probe() -> None:
-    mx.operator.register(_PROBE)(_ProbeProperties)
-
-
-class _Prober(scopes.Observer):
-    def __init__(self, number: str) -> None:
-        self.attrs = {"op_type": _PROBE, "diagnosis": number}
+    def finish(self) -> None:
+        """Looks at what no tap sees: statistics, and the gradients of a pass recorded earlier."""
+        for param in self.parameters:
+            if buffers.is_buffer(param):
+                self.check_value(param)
+        if self.ran_backward and not self.diagnosis._saw_layers:
+            for param in list(runtime.parameters):
+                for gradient in buffers.fresh_gradients(param):
+                    values = asnumpy(gradient).astype(np.float32)
+                    self.diagnosis._blame(param.name, "gradient", values, _ADVICE["loss"])
 
     def probe(self, graph: Graph) -> Graph:
         cast = Casts()
 
-        def probed(value: Value, layer: str, side: str) -> Value:
-            if value.dtype not in FLOATS or not value.rank:
-                return value
-            attrs: dict[str, Any] = {**self.attrs, "layer": layer, "side": side}
-            plain = derive(_PLAIN_COPY, [cast(value, FLOAT32)], reps=(1,))
-            seen = derive(_PLAIN_COPY, [derive("Custom", [plain], **attrs)], reps=(1,))
-            return cast(seen, value.dtype)
-
         def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
             if not node.inputs:
                 return None
+            dtype_used = _narrowest([value.dtype for value in (*node.inputs, *node.results)])
+
+            def probed(value: Value, layer: str, side: str) -> Value:
+                if value.dtype not in FLOATS or not value.rank:
+                    return value
+                return self.tap(value, cast, layer=layer, side=side, dtype_used=dtype_used)
+
             # A weight's gradient stays fp32 only if its layer reads the cast directly.
             if node.op == CAST and _is_parameter(node.inputs[0]):
                 weight = probed(inputs[0], node.note, "input") if node.wants_gradient else inputs[0]
@@ -172,21 +198,26 @@ class _Prober(scopes.Observer):
     def operator(self, call: Call, run: Callable[[Call], Any]) -> Any:
         if call.out is not None:
             return run(call)
-        layer = scopes.layer_name(call.op)
+        self.before(call.inputs)
+        attrs = {
+            "layer": scopes.layer_name(call.op),
+            "dtype_used": _narrowest(map(dtype_of, call.inputs)),
+        }
 
         def probed(x: nd.NDArray, side: str) -> nd.NDArray:
-            dtype, parameter = dtype_of(x), handoff.parameter_of(x)
-            if dtype not in FLOATS or x.stype != "default" or not (x.size and x.ndim):
+            entry, param = known(x), parameter_of(x)
+            if dtype_of(x) not in FLOATS or x.stype != "default" or not (x.size and x.ndim):
                 return x
-            if parameter and (parameter.is_sparse or not parameter.wants_gradient):
+            if (entry and entry.is_sparse) or (param and param.grad_req == "null"):
                 return x
-            attrs: dict[str, Any] = {**self.attrs, "layer": layer, "side": side}
-            plain = invoke(_PLAIN_COPY, [handoff.cast(x, FLOAT32)], reps=(1,))
-            seen = invoke(_PLAIN_COPY, [invoke("Custom", [plain], **attrs)], reps=(1,))
-            return handoff.cast(seen, dtype)
+            return self.tap_array(x, side=side, **attrs)
 
         results = run(call._replace(inputs=[probed(x, "input") for x in call.inputs]))
-        return scopes.map_leaves(lambda x: probed(x, "output"), results)
+        return map_leaves(lambda x: probed(x, "output"), results)
+
+
+def _narrowest(dtypes: Any) -> str:
+    return FLOAT16 if FLOAT16 in dtypes else "wide"
 
 
 def _is_parameter(value: Value) -> bool:
@@ -208,17 +239,27 @@ def _is_fixed(value: Value) -> bool:
 def diagnose(raise_on_nonfinite: bool = True) -> Iterator[Diagnosis]:
     """A slow scope, for one step, that looks at every layer's values and gradients.
 
-    If one is not finite, leaving the scope raises a FloatingPointError that names the first.
+    It looks at the parameters and running statistics too. If one of these values is not finite,
+    leaving the scope raises a FloatingPointError that names the first.
+
+    Args:
+        raise_on_nonfinite: With False, read `layer` and `kind` of what the scope yields.
+
+    Example:
+        with amp.diagnose():
+            with autograd.record():
+                loss = loss_function(net(x), y)
+            loss.backward()
     """
     if autograd.is_recording():
         raise RuntimeError("put amp.diagnose() around autograd.record() and the backward pass")
-    _register_probe()
-    diagnosis, number = Diagnosis(), str(next(_numbers))
-    _diagnoses[number] = diagnosis
+    diagnosis = Diagnosis()
     loss_heads.set_factor(1.0)
-    with patch_table.borrowed(), scopes.observed_by(_Prober(number)):
-        yield diagnosis
+    with patch_table.hold(*patch_table.MIXED):
+        with scopes.observed_by(_Prober(diagnosis)) as prober:
+            yield diagnosis
         nd.waitall()
-    diagnosis.loss_scale = loss_heads.factor()
+        prober.finish()
+    diagnosis.loss_scale = runtime.head_factor
     if diagnosis.layer is not None and raise_on_nonfinite:
         raise FloatingPointError(str(diagnosis))

@@ -1,23 +1,22 @@
 """Why is it slow? A table of what ran, measured step times, and a verdict."""
 
-import statistics
-import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mxnet import autograd, nd
 from mxnet.gluon import Block
 
-from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
+from .._dtypes import FLOAT16, FLOAT32
 from .._mxnet import blocks
 from .._mxnet.arrays import invoke, is_on_cpu
 from .._native import loader, machine
-from .._policy.levels import Policy, active_policy, set_active_policy
-from .._runtime import handoff, patch_table, scopes
-from ..amp import _setup
+from .._policy.levels import Policy
+from .._runtime import patch_table, scopes
+from .._runtime.nesting import arrays_in, map_leaves
 from .profile import Layer, Profiler
+from .trials import in_float32, policy_for, step_seconds, under
 
 #: A step that takes under this many seconds is tried on a larger batch too.
 _QUICK_STEP, _BATCH_FACTOR = 0.25, 8
@@ -41,6 +40,11 @@ class Explanation:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         moves = [f"  a {x.op}, for {x.cause}" for x in self.layers if x.cause]
         lines += ["", "Casts and transposes left:", *(moves or ["  none"]), ""]
+        reasons = defaultdict(list)
+        for x in self.layers:
+            reasons[x.reason].append(x.name)
+        wide = [f"  {', '.join(names)}: {why}" for why, names in reasons.items() if why]
+        lines += ["In float32, and why:", *(wide or ["  nothing"]), ""]
         lines.append("A forward and backward pass:")
         for name, seconds in self.step_seconds.items():
             ratio = self.step_seconds[FLOAT32] / seconds
@@ -51,30 +55,31 @@ class Explanation:
 def explain(net: Block, *inputs: Any) -> Explanation:
     """Runs training passes of `net` on copies of its parameters, and reports on them.
 
-    It uses the settings of `amp.init`; without them, what the inputs' device does best.
+    The report gives each layer's dtype, layout, kernel and time, and the reason for each float32
+    one. It uses the settings of `amp.init`; without them, what the inputs' device does best.
+
+    Args:
+        net: An initialised Block, hybridized or not.
+        *inputs: What it is called with.
+
+    Example:
+        print(amp.explain(net, images))
     """
-    arrays = scopes.arrays_in(inputs)
-    if not isinstance(net, Block) or not arrays:
-        raise TypeError("call amp.explain(net, *inputs) with a Block and the arrays that it takes")
-    if autograd.is_recording():
-        raise RuntimeError("call amp.explain outside autograd.record()")
-    on_cpu, policy = is_on_cpu(arrays[0]), active_policy()
-    is_off = not (policy and policy.casts)
-    if policy is None or is_off:
-        policy = Policy(BFLOAT16 if on_cpu else FLOAT16, channels_last=blocks.is_hybridized(net))
-    with patch_table.borrowed():
+    policy, is_off = policy_for("amp.explain", net, inputs), not scopes.casting_policy()
+    on_cpu = is_on_cpu(arrays_in(inputs)[0])
+    with patch_table.hold(*patch_table.MIXED):
         net(*inputs)  # deferred parameters get their shapes here, not on the copies
-        with _under(net, policy):
-            mixed = _step_seconds(net, inputs)
+        with under(net, policy):
+            mixed = step_seconds(net, inputs)
             with scopes.observed_by(Profiler()) as profiler, autograd.record():
                 net(*inputs)
                 profiler.layers.clear()  # that pass compiled the graph
                 net(*inputs)
             gain = _gain_of_larger_batch(net, inputs, mixed) if mixed < _QUICK_STEP else 1
-        with _under(net, replace(policy, level="O0"), prepare=True):
-            plain = _step_seconds(net, inputs)
-        with _under(net, replace(policy, level="O3", keep_norm_fp32=False), prepare=True):
-            pure = _step_seconds(net, inputs)
+        with in_float32(net, policy):
+            plain = step_seconds(net, inputs)
+        with under(net, replace(policy, level="O3", keep_norm_fp32=False), prepare=True):
+            pure = step_seconds(net, inputs)
     verdict = [f"Mixed precision runs at {plain / mixed:.2f} times the speed of float32."]
     if is_off:
         verdict.append(f"AMP is off; these figures are for amp.init('{policy.dtype}').")
@@ -85,39 +90,6 @@ def explain(net: Block, *inputs: Any) -> Explanation:
     return Explanation(profiler.layers, times, verdict)
 
 
-@contextmanager
-def _under(net: Block, policy: Policy, prepare: bool = False) -> Iterator[None]:
-    before = active_policy()
-    set_active_policy(policy)
-    try:
-        with blocks.on_copies(net):
-            if prepare:
-                _setup.prepare(net)
-            yield
-            nd.waitall()
-    finally:
-        set_active_policy(before)
-
-
-def _step_seconds(net: Block, inputs: Sequence[Any]) -> float:
-    def detached(x: Any) -> Any:
-        return x.detach() if isinstance(x, nd.NDArray) else x
-
-    def step() -> float:
-        start = time.perf_counter()
-        with autograd.record():
-            results = net(*scopes.map_leaves(detached, inputs))
-            outputs = [y for y in scopes.arrays_in(results) if handoff.wants_gradient(y)]
-        if outputs:
-            autograd.backward(outputs)
-        nd.waitall()
-        return time.perf_counter() - start
-
-    step()
-    once = step()
-    return statistics.median([once, *(step() for _ in range(2 if once > 0.05 else 8))])
-
-
 def _gain_of_larger_batch(net: Block, inputs: Sequence[Any], seconds: float) -> float:
     def repeated(x: Any) -> Any:
         return (
@@ -125,7 +97,7 @@ def _gain_of_larger_batch(net: Block, inputs: Sequence[Any], seconds: float) -> 
         )
 
     try:
-        return _BATCH_FACTOR * seconds / _step_seconds(net, scopes.map_leaves(repeated, inputs))
+        return _BATCH_FACTOR * seconds / step_seconds(net, map_leaves(repeated, inputs))
     except (ValueError, AssertionError, RuntimeError):  # the first axis is not this model's batch
         return 1
 
@@ -143,9 +115,9 @@ def _machine_causes(policy: Policy) -> Iterator[str]:
 
 
 def _model_causes(net: Block, policy: Policy, profiler: Profiler, gain: float) -> Iterator[str]:
-    if profiler.has_eager_layers:
-        yield "The model is not hybridized, so its layers are not fused. Call net.hybridize()."
-    elif not policy.channels_last and blocks.has_convolution(net):
+    if profiler.has_eager_layers or not any(map(blocks.is_hybridized, blocks.descendants(net))):
+        yield "The model is not hybridized, so Python runs for each layer. Call net.hybridize()."
+    if not policy.channels_last and blocks.has_convolution(net):
         yield "The layout pass is off. Pass layout_optimization=True to amp.init."
     if gain > 2:
         yield f"The batch is too small: {_BATCH_FACTOR}x as large is {gain:.1f}x faster a sample."

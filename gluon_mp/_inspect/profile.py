@@ -11,10 +11,12 @@ from .._dtypes import HALVES
 from .._graph.compiler import Lowering
 from .._graph.graph import CAST, VARIABLE, Graph, Node
 from .._graph.stock import FALLBACK
-from .._mxnet.arrays import dtype_of, is_on_cpu
-from .._mxnet.hooks import Call
+from .._mxnet.arrays import Call, dtype_of, is_on_cpu
 from .._native import program
-from .._runtime import handoff, scopes
+from .._runtime import scopes
+from .._runtime.known import known
+from .._runtime.nesting import arrays_in
+from .._runtime.operators import why_stock
 
 _MOVES = (CAST, "amp_cast", "transpose")
 
@@ -31,6 +33,8 @@ class Layer:
     seconds: float = 0.0
     #: For a cast or a transpose that AMP added, what called for it.
     cause: str = ""
+    #: For a layer whose result is float32, why.
+    reason: str = ""
 
 
 class Profiler(scopes.Observer):
@@ -39,13 +43,13 @@ class Profiler(scopes.Observer):
         self.has_eager_layers = False
 
     def operator(self, call: Call, run: Callable[[Call], Any]) -> Any:
-        self.has_eager_layers |= any(map(handoff.parameter_of, call.inputs))
+        self.has_eager_layers |= any(map(known, call.inputs))
         with program.timed_layers() as timings:
             start = time.perf_counter()
             results = run(call)
             nd.waitall()
             seconds = time.perf_counter() - start
-        first = results[0] if isinstance(results, list | tuple) else results
+        first = arrays_in(results)[0]
         dtype, ran = dtype_of(first), [t for runs in timings.values() for t in runs]
         name, is_native = scopes.layer_name(call.op), any(t.op != CAST for t in ran)
         lowering = "native" if is_native else "stock"
@@ -53,7 +57,8 @@ class Profiler(scopes.Observer):
             lowering = "gpu" if not is_on_cpu(first) else "fallback" if ran else "portable"
         moves = [t for t in ran if t.op in _MOVES and call.op not in _MOVES]
         own = max(seconds - sum(move.seconds for move in moves), 0)
-        self.layers.append(Layer(name, call.op, dtype, "stock", lowering, own))
+        reason = "" if dtype in HALVES else why_stock(call)
+        self.layers.append(Layer(name, call.op, dtype, "stock", lowering, own, reason=reason))
         self.layers += [Layer(name, t.op, dtype, "stock", "native", t.seconds, name) for t in moves]
         return results
 
@@ -85,22 +90,19 @@ class Profiler(scopes.Observer):
 
 
 def _describe(planned: Graph, lowering: Lowering) -> dict[Node, Layer]:
-    layers, turned = {}, set()
+    layers = {}
     for node in planned.nodes:
         if node.op == VARIABLE:
             continue
-        rank, dtype = node.types[0].rank or 0, node.types[0].dtype
-        if node.op == "transpose" and node.note:
-            is_last = node.ints("axes", 0, 0)[-1] == 1
-        else:
-            is_last = any(v.node in turned and v.rank == rank for v in node.inputs)
-        if is_last:
-            turned.add(node)
+        dtype, is_last = node.types[0].dtype, node.types[0].turned
         how = "native" if node.is_native else lowering.value if dtype in HALVES else "stock"
         if lowering is Lowering.NATIVE and not node.is_native and FALLBACK in node.attrs:
             how = "fallback"
         fused = "" if node.op in _MOVES else "".join(f" +{name}" for name in node.note.split())
         layout = "channels-last" if is_last else "stock"
         cause = node.note if node.op in _MOVES else ""
-        layers[node] = Layer(node.name, node.op + fused, dtype, layout, how, cause=cause)
+        reason = "" if dtype in HALVES or cause else node.why
+        if node.op not in _MOVES and reason and node.inputs and node.inputs[0].dtype in HALVES:
+            dtype = f"{node.inputs[0].dtype} to {dtype}"
+        layers[node] = Layer(node.name, node.op + fused, dtype, layout, how, 0.0, cause, reason)
     return layers

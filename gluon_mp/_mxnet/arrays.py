@@ -1,9 +1,11 @@
 """Facts about an NDArray, and operator calls that bypass every hook."""
 
 import ctypes
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from mxnet import Context, nd
 from mxnet import numpy as mxnp
@@ -12,7 +14,9 @@ from mxnet.ndarray._internal import _imperative_invoke
 
 from .. import _dtypes
 
-_handles: dict[str, int] = {}
+#: What `mx.np` calls MXNet's structured bfloat16 dtype.
+NUMPY_BFLOAT16 = _dtypes.for_mxnet(_dtypes.BFLOAT16).name
+_wait_to_write = _LIB.MXNDArrayWaitToWrite
 
 
 def dtype_of(array: nd.NDArray) -> str:
@@ -29,12 +33,28 @@ def is_on_cpu(array: nd.NDArray) -> bool:
     return not is_gpu(array.context)
 
 
+@functools.cache
 def operator_handle(op: str) -> int:
-    if op not in _handles:
-        handle = ctypes.c_void_p()
-        check_call(_LIB.NNGetOpHandle(op.encode(), ctypes.byref(handle)))
-        _handles[op] = handle.value or 0
-    return _handles[op]
+    handle = ctypes.c_void_p()
+    check_call(_LIB.NNGetOpHandle(op.encode(), ctypes.byref(handle)))
+    return handle.value or 0
+
+
+class Call(NamedTuple):
+    """An eager call of an operator."""
+
+    op: str
+    inputs: Sequence[nd.NDArray]
+    attrs: dict[str, str]
+    out: Any
+    is_numpy: bool
+    returns_list: bool
+
+    def run(self) -> Any:
+        op, inputs, attrs, *rest = self
+        return _imperative_invoke(
+            operator_handle(op), inputs, list(attrs), list(attrs.values()), *rest
+        )
 
 
 def invoke(op: str, inputs: Sequence[nd.NDArray], out: Any = None, **attrs: Any) -> Any:
@@ -53,24 +73,77 @@ class History(Enum):
     COMPUTED = auto()
 
 
-def history_of(array: nd.NDArray) -> History:
+def mark_of(array: nd.NDArray) -> bytes:
+    """The name of an array's node in autograd's graph, which no other node ever gets.
+
+    MXNet numbers them: "var3" for an array with a gradient, "grad3" for that gradient, "null4" for
+    any other array that it has met, and "node_5" for a result.
+    """
     symbol = ctypes.c_void_p()
     if _LIB.MXAutogradGetSymbol(array.handle, ctypes.byref(symbol)):
-        return History.CONSTANT
+        return b"null"
     name, found = ctypes.c_char_p(), ctypes.c_int()
-    check_call(_LIB.MXSymbolGetName(symbol, ctypes.byref(name), ctypes.byref(found)))
-    check_call(_LIB.MXSymbolFree(symbol))
-    # Autograd names an array with a gradient "var3", and any other that it has met "null3".
-    text = name.value or b""
-    if text.startswith(b"null"):
+    _LIB.MXSymbolGetName(symbol, ctypes.byref(name), ctypes.byref(found))
+    mark = name.value or b""
+    _LIB.MXSymbolFree(symbol)
+    return mark
+
+
+def is_gradient_mark(mark: bytes, of: bytes) -> bool:
+    return mark == of.replace(b"var", b"grad")
+
+
+def history_by(mark: bytes) -> History:
+    if mark.startswith((b"null", b"grad")):
         return History.CONSTANT
-    return History.LEAF if text.startswith(b"var") else History.COMPUTED
+    return History.LEAF if mark.startswith(b"var") else History.COMPUTED
+
+
+def history_of(array: nd.NDArray) -> History:
+    return history_by(mark_of(array))
+
+
+def _set_mode(recording: bool, training: bool) -> tuple[bool, bool]:
+    """Sets this thread's autograd mode, and returns the one before."""
+    was_recording, was_training = ctypes.c_int(), ctypes.c_int()
+    _LIB.MXAutogradSetIsRecording(recording, ctypes.byref(was_recording))
+    _LIB.MXAutogradSetIsTraining(training, ctypes.byref(was_training))
+    return bool(was_recording.value), bool(was_training.value)
+
+
+@contextmanager
+def in_mode(recording: bool, training: bool) -> Iterator[None]:
+    before = _set_mode(recording, training)
+    try:
+        yield
+    finally:
+        _set_mode(*before)
+
+
+def unrecorded() -> AbstractContextManager[None]:
+    return in_mode(False, False)
+
+
+def storage_of(handle: Any) -> int | None:
+    """What an array and all its views share: an NDArray begins with the pointer to its storage."""
+    return ctypes.c_void_p.from_address(getattr(handle, "value", handle)).value
+
+
+def detached_from(handle: int) -> nd.NDArray:
+    own = ctypes.c_void_p()
+    check_call(_LIB.MXNDArrayDetach(ctypes.c_void_p(handle), ctypes.byref(own)))
+    return nd.sparse._ndarray_cls(own)
+
+
+def wait_for_writers(array: nd.NDArray) -> None:
+    """Unlike `wait_to_read`, it raises no error of theirs."""
+    _LIB.MXNDArrayWaitToRead(array.handle)
 
 
 def address_of(array: nd.NDArray) -> int:
     # A stock convolution that is still reading a weight may queue a change of its layout. The
     # first wait is for such readers, and the second for what they queued.
-    check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
+    check_call(_wait_to_write(array.handle))
     array.wait_to_read()
     address = ctypes.c_void_p()
     check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))

@@ -8,25 +8,46 @@ from typing import Any, TypeVar
 
 import mxnet as mx
 from mxnet import gluon, nd
-from mxnet.gluon import Block, Parameter, nn
+from mxnet.gluon import Block, Parameter, nn, rnn
 
 from .._dtypes import name_of
 
 AnySymbolBlock = TypeVar("AnySymbolBlock", bound=gluon.SymbolBlock)
+_LAYER_OPERATORS = ("Convolution", "Deconvolution", "FullyConnected", "RNN")
+_LAYERS = (nn.Dense, nn.conv_layers._Conv, rnn.RecurrentCell, rnn.rnn_layer._RNNLayer)
 _NORM_OPERATORS = ("BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm")
 
 
-class Role(Enum):
+class Purpose(Enum):
     WEIGHT = auto()
+    BIAS = auto()
     NORM = auto()
-    #: Running statistics and constants, such as anchors, which 16 bits would spoil.
-    FIXED = auto()
+    #: Constants, running statistics, and whatever else is frozen and not a layer's weight.
+    TABLE = auto()
 
 
 def descendants(block: Block) -> Iterator[Block]:
     yield block
     for child in block._children.values():
         yield from descendants(child)
+
+
+def paths(block: Block, path: str) -> dict[Block, str]:
+    """The Python expression for each Block in `block`, which is called `path`."""
+    found = {block: path}
+    for position, (key, child) in enumerate(block._children.items()):
+        if getattr(block, key, None) is child:
+            step = f".{key}"
+        else:
+            step = f"[{position}]" if hasattr(block, "__getitem__") else f"._children[{key!r}]"
+        for inner, inner_path in paths(child, path + step).items():
+            found.setdefault(inner, inner_path)
+    return found
+
+
+def is_initialized(param: Parameter) -> bool:
+    """Whether it has values, or will get them at the first call."""
+    return param._data is not None or bool(param._deferred_init)
 
 
 def has_convolution(block: Block) -> bool:
@@ -37,27 +58,69 @@ def is_hybridized(block: Block) -> bool:
     return isinstance(block, gluon.SymbolBlock) or getattr(block, "_active", False)
 
 
-def parameter_roles(block: Block) -> dict[Parameter, Role]:
-    norms: set[str] = set()
-    fixed: set[str] = set()
+def purposes(block: Block) -> dict[Parameter, Purpose]:
+    """What each parameter is for, by the layer or the operator that owns it."""
+    found: dict[str, Purpose] = {}
     for child in descendants(block):
+        own = child._reg_params
         if any("Norm" in kind.__name__ for kind in type(child).__mro__):
-            norms.update(param.name for param in child._reg_params.values())
+            found |= {param.name: Purpose.NORM for param in own.values()}
+        elif isinstance(child, _LAYERS):
+            found |= {
+                p.name: Purpose.BIAS if k == "bias" else Purpose.WEIGHT for k, p in own.items()
+            }
         if isinstance(child, gluon.SymbolBlock):
             symbol = child._cached_graph[1]
-            fixed.update(symbol.list_auxiliary_states())
             nodes = json.loads(symbol.tojson())["nodes"]
             for node in nodes:
+                names = [nodes[index]["name"] for index, *_ in node["inputs"][1:]]
                 if any(op in node["op"] for op in _NORM_OPERATORS):
-                    norms.update(nodes[index]["name"] for index, *_ in node["inputs"][1:])
+                    found |= dict.fromkeys(names, Purpose.NORM)
+                elif node["op"] in _LAYER_OPERATORS:
+                    found |= zip(names, (Purpose.WEIGHT, Purpose.BIAS), strict=False)
+            found |= dict.fromkeys(symbol.list_auxiliary_states(), Purpose.TABLE)
 
-    def role(param: Parameter) -> Role:
-        is_statistic = param.name in fixed or "running_" in param.name
-        if is_statistic or isinstance(param, gluon.Constant):
-            return Role.FIXED
-        return Role.NORM if param.name in norms else Role.WEIGHT
+    def purpose(param: Parameter) -> Purpose:
+        is_frozen, declared = param.grad_req == "null", found.get(param.name)
+        if isinstance(param, gluon.Constant) or (is_frozen and declared in (None, Purpose.NORM)):
+            return Purpose.TABLE
+        return declared or Purpose.WEIGHT
 
-    return {param: role(param) for param in block.collect_params().values()}
+    return {param: purpose(param) for param in block.collect_params().values()}
+
+
+def has_own_weights(block: Block) -> bool:
+    return any(not isinstance(param, gluon.Constant) for param in block._reg_params.values())
+
+
+def attach(owner: Block | Parameter, name: str, value: Any) -> None:
+    """Keeps a value with a Block or a Parameter, and with their copies."""
+    vars(owner)[f"_gluon_mp_{name}"] = value
+
+
+def set_kept(owner: Block | Parameter, is_kept: bool) -> None:
+    attach(owner, "kept", is_kept)
+
+
+def is_kept(owner: Block | Parameter) -> bool:
+    return vars(owner).get("_gluon_mp_kept", False)
+
+
+def hybridize_flags(block: gluon.HybridBlock) -> dict[str, Any]:
+    return dict(block._flags)
+
+
+def compiled_graph(block: gluon.HybridBlock) -> nd.CachedOp | None:
+    return block._cached_op
+
+
+def forget_graph(block: gluon.HybridBlock) -> None:
+    block._clear_cached_op()
+
+
+def op_hook(block: gluon.HybridBlock) -> tuple[Any, bool] | None:
+    """What `register_op_hook` was given."""
+    return (block._callback, block._monitor_all) if block._callback else None
 
 
 def parameter_dtypes(block: Block) -> set[str]:

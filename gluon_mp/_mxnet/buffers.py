@@ -129,3 +129,12 @@ def host_view(array: nd.NDArray) -> np.ndarray:
     # NumPy keeps `memory` alive, and that the array.
     vars(memory)["owner"] = array
     return np.frombuffer(memory, dtype).reshape(array.shape)
+
+
+def is_sparse(param: Parameter) -> bool:
+    return param._stype != "default" or param._grad_stype != "default"
+
+
+def fresh_gradients(param: Parameter) -> list[nd.NDArray]:
+    """The gradients that `backward` has written, and no step has used."""
+    return [x.grad for x in param._data or () if param._grad and x._fresh_grad]

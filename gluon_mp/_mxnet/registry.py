@@ -4,6 +4,8 @@ import ctypes
 import functools
 
 from mxnet.base import _LIB, MXNetError, check_call
+from mxnet.symbol import Symbol, var
+from mxnet.symbol._internal import _symbol_creator
 
 from .arrays import operator_handle
 
@@ -37,3 +39,29 @@ def registered_name(op: str) -> str | None:
         return name_of_handle(operator_handle(op))
     except MXNetError:
         return None
+
+
+#: Operators that count their inputs in an attribute, which only an eager call fills in.
+_COUNTED = (
+    "Concat",
+    "UpSampling",
+    "_npi_concatenate",
+    "add_n",
+    "stack",
+    "_npi_stack",
+    "_rnn_param_concat",
+)
+
+
+def operator_symbol(op: str, attrs: dict[str, str], count: int, name: str) -> Symbol | None:
+    """An operator on `count` variables that are named by their positions; None if it is refused."""
+    if op in _COUNTED:
+        attrs = {**attrs, "num_args": str(count)}
+    inputs = [var(str(i)) for i in range(count)]
+    try:
+        symbol = _symbol_creator(
+            operator_handle(op), inputs, {}, list(attrs), list(attrs.values()), name, False
+        )
+    except MXNetError:
+        return None
+    return symbol if symbol.list_inputs() == [str(i) for i in range(count)] else None

@@ -43,12 +43,19 @@ def _load() -> ctypes.CDLL | str:
         return f"it failed to load ({error})"
 
 
+def loaded() -> ctypes.CDLL:
+    """The library, for a caller that has had it before."""
+    library = _load()
+    assert not isinstance(library, str)
+    return library
+
+
 def absence() -> str | None:
     """Why the native core is not in use, or None if it is."""
     if os.environ.get("GLUON_MP_NATIVE") == "0":
         return "GLUON_MP_NATIVE=0 turns it off"
-    loaded = _load()
-    return loaded if isinstance(loaded, str) else None
+    found = _load()
+    return found if isinstance(found, str) else None
 
 
 def library() -> ctypes.CDLL | None:

@@ -57,12 +57,6 @@ def plain_name(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
 
 
-def with_ticket(attrs: Mapping[str, str]) -> dict[str, str]:
-    """The same program with a last output that names its run. See `Tap` in views.cc."""
-    count = str(int(attrs["output_count"]) + 1)
-    return {**attrs, "program": "ticket=1 " + attrs["program"], "output_count": count}
-
-
 def core() -> ctypes.CDLL | None:
     """The native core with its operator registered, or None where it is absent."""
     library = loader.library()
@@ -73,10 +67,14 @@ def core() -> ctypes.CDLL | None:
 def _registered(library: ctypes.CDLL) -> ctypes.CDLL:
     load_operators(str(loader.library_path()))
     library.gmp_register_buffer.argtypes = [ctypes.c_void_p, ctypes.c_int]
-    library.gmp_forget_buffer.argtypes = [ctypes.c_void_p]
     library.gmp_stop_trace.restype = ctypes.c_char_p
     library.gmp_weight_casts.restype = ctypes.c_int64
     return library
+
+
+def forget_buffer(address: int) -> None:
+    """Unlike `core`, this works while the portable lowering is asked for."""
+    loader.loaded().gmp_forget_buffer(ctypes.c_void_p(address))
 
 
 class Timing(NamedTuple):

@@ -1,6 +1,36 @@
 """The rows of the operator table that run in fp32."""
 
+_RANDOM = """
+    _npi_bernoulli _npi_choice _npi_exponential _npi_gamma _npi_gumbel _npi_logistic
+    _npi_multinomial _npi_normal _npi_normal_n _npi_pareto _npi_powerd _npi_rayleigh _npi_uniform
+    _npi_uniform_n _npi_weibull _random_exponential _random_exponential_like _random_gamma
+    _random_gamma_like _random_generalized_negative_binomial
+    _random_generalized_negative_binomial_like _random_negative_binomial
+    _random_negative_binomial_like _random_normal _random_normal_like _random_pdf_dirichlet
+    _random_pdf_exponential _random_pdf_gamma _random_pdf_generalized_negative_binomial
+    _random_pdf_negative_binomial _random_pdf_normal _random_pdf_poisson _random_pdf_uniform
+    _random_poisson _random_poisson_like _random_randint _random_uniform _random_uniform_like
+    _sample_exponential _sample_gamma _sample_generalized_negative_binomial _sample_multinomial
+    _sample_negative_binomial _sample_normal _sample_poisson _sample_uniform _sample_unique_zipfian
+    _shuffle
+"""
+_COMPARISONS = """
+    _contrib_allclose _equal _equal_scalar _greater _greater_equal _greater_equal_scalar
+    _greater_scalar _lesser _lesser_equal _lesser_equal_scalar _lesser_scalar _logical_and
+    _logical_and_scalar _logical_or _logical_or_scalar _logical_xor _logical_xor_scalar _not_equal
+    _not_equal_scalar _npi_bitwise_and _npi_bitwise_and_scalar _npi_bitwise_not _npi_bitwise_or
+    _npi_bitwise_or_scalar _npi_bitwise_xor _npi_bitwise_xor_scalar _npi_equal _npi_equal_scalar
+    _npi_greater _npi_greater_equal _npi_greater_equal_scalar _npi_greater_scalar _npi_isfinite
+    _npi_isinf _npi_isnan _npi_isneginf _npi_isposinf _npi_less _npi_less_equal
+    _npi_less_equal_scalar _npi_less_scalar _npi_logical_not _npi_not_equal _npi_not_equal_scalar
+    broadcast_equal broadcast_greater broadcast_greater_equal broadcast_lesser
+    broadcast_lesser_equal broadcast_logical_and broadcast_logical_or broadcast_logical_xor
+    broadcast_not_equal logical_not
+"""
+
 _GROUPS = (
+    _RANDOM,
+    _COMPARISONS,
     # Losses, and the operators that end a network
     """
     CTCLoss IdentityAttachKLSparseReg LinearRegressionOutput LogisticRegressionOutput
@@ -52,35 +82,6 @@ _GROUPS = (
     _image_random_contrast _image_random_flip_left_right _image_random_flip_top_bottom
     _image_random_hue _image_random_lighting _image_random_saturation _image_resize _image_to_tensor
     """,
-    # Random numbers
-    """
-    _npi_bernoulli _npi_choice _npi_exponential _npi_gamma _npi_gumbel _npi_logistic
-    _npi_multinomial _npi_normal _npi_normal_n _npi_pareto _npi_powerd _npi_rayleigh _npi_uniform
-    _npi_uniform_n _npi_weibull _random_exponential _random_exponential_like _random_gamma
-    _random_gamma_like _random_generalized_negative_binomial
-    _random_generalized_negative_binomial_like _random_negative_binomial
-    _random_negative_binomial_like _random_normal _random_normal_like _random_pdf_dirichlet
-    _random_pdf_exponential _random_pdf_gamma _random_pdf_generalized_negative_binomial
-    _random_pdf_negative_binomial _random_pdf_normal _random_pdf_poisson _random_pdf_uniform
-    _random_poisson _random_poisson_like _random_randint _random_uniform _random_uniform_like
-    _sample_exponential _sample_gamma _sample_generalized_negative_binomial _sample_multinomial
-    _sample_negative_binomial _sample_normal _sample_poisson _sample_uniform _sample_unique_zipfian
-    _shuffle
-    """,
-    # Comparisons and logic
-    """
-    _contrib_allclose _equal _equal_scalar _greater _greater_equal _greater_equal_scalar
-    _greater_scalar _lesser _lesser_equal _lesser_equal_scalar _lesser_scalar _logical_and
-    _logical_and_scalar _logical_or _logical_or_scalar _logical_xor _logical_xor_scalar _not_equal
-    _not_equal_scalar _npi_bitwise_and _npi_bitwise_and_scalar _npi_bitwise_not _npi_bitwise_or
-    _npi_bitwise_or_scalar _npi_bitwise_xor _npi_bitwise_xor_scalar _npi_equal _npi_equal_scalar
-    _npi_greater _npi_greater_equal _npi_greater_equal_scalar _npi_greater_scalar _npi_isfinite
-    _npi_isinf _npi_isnan _npi_isneginf _npi_isposinf _npi_less _npi_less_equal
-    _npi_less_equal_scalar _npi_less_scalar _npi_logical_not _npi_not_equal _npi_not_equal_scalar
-    broadcast_equal broadcast_greater broadcast_greater_equal broadcast_lesser
-    broadcast_lesser_equal broadcast_logical_and broadcast_logical_or broadcast_logical_xor
-    broadcast_not_equal logical_not
-    """,
     # Functions with a wide range or a steep slope, sources, and the rest
     """
     BatchNorm_v1 Convolution_v1 Pooling_v1 SequenceMask _arange _contrib_SparseEmbedding
@@ -107,7 +108,10 @@ _GROUPS = (
     arcsin arcsinh arctan arctanh broadcast_div broadcast_hypot broadcast_mod broadcast_power
     cast_storage cbrt ceil col2im cos cosh degrees diag elemwise_div erf erfinv exp expm1
     fill_element_0index fix floor gamma gammaln im2col log log10 log1p log2 radians rcbrt reciprocal
-    rint round rsqrt scatter_nd sigmoid sign sin sinh sqrt square tan trunc
+    ones_like rint round rsqrt scatter_nd sigmoid sign sin sinh sqrt square tan trunc zeros_like
     """,
 )
 FP32_OPERATORS = frozenset(" ".join(_GROUPS).split())
+RANDOM = frozenset(op for op in _RANDOM.split() if "_pdf_" not in op)
+#: Comparisons and logic, whose results hold nothing of an activation's rounding.
+YES_OR_NO = frozenset(_COMPARISONS.split())

@@ -101,15 +101,3 @@ def _parse_loss_scale(value: Any) -> str | float | None:
     if not 0 < factor < math.inf:
         raise ValueError(f"loss_scale must be 'dynamic', a positive number or None, not {value!r}")
     return factor
-
-
-_active: Policy | None = None
-
-
-def active_policy() -> Policy | None:
-    return _active
-
-
-def set_active_policy(policy: Policy | None) -> None:
-    global _active
-    _active = policy

@@ -24,6 +24,8 @@ class Setting:
     #: False where casting is turned off: nothing is narrowed, and mixed inputs are widened.
     enabled: bool = True
     on_gpu: bool = False
+    #: Whether a product on 16-bit operands can give its float32 sums.
+    has_wide_sums: bool = True
 
 
 class Decision(NamedTuple):
@@ -49,6 +51,20 @@ def kind_of(op: str, attrs: Mapping[str, str], policy: Policy | None) -> Kind:
     if policy and op in policy.low_ops:
         return Kind.LOW
     return Kind.FP32 if _meets(op, attrs, CONDITIONAL_FP32) else kind
+
+
+def why_float32(op: str, attrs: Mapping[str, str], setting: Setting) -> str:
+    """Why an operator computes in float32 whatever it is given; empty if it does not."""
+    policy = setting.policy
+    kind = kind_of(op, attrs, policy)
+    if not setting.enabled:
+        return "keep_fp32, autocast(False) or a decorator has turned casting off"
+    if kind in (Kind.FP32, Kind.NORM):
+        is_users = kind is not kind_of(op, {k: v for k, v in attrs.items() if k != EXCLUDED}, None)
+        return "the user's lists name it" if is_users else "the operator table keeps it float32"
+    if policy and not _holds_constants(op, attrs, policy.dtype):
+        return f"{policy.dtype} cannot hold its constant"
+    return ""
 
 
 def _meets(

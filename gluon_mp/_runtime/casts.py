@@ -8,16 +8,15 @@ import numpy as np
 from mxnet import nd
 
 from .. import _dtypes
-from .._dtypes import BFLOAT16, FLOAT32, FLOATS
+from .._dtypes import BFLOAT16, FLOAT32, FLOATS, HALVES
 from .._mxnet.arrays import History, dtype_of, history_of, invoke, is_on_cpu
 from .._native import program
 
 
 @functools.cache
-def _cast_program(dtype: str, ticket: bool) -> dict[str, str]:
+def _cast_program(dtype: str) -> dict[str, str]:
     cast = program.Instruction("cast", "cast", dtype, [0], {})
-    attrs = program.operator_attrs([cast], input_count=1, outputs=[1], trainable=[0])
-    return program.with_ticket(attrs) if ticket else attrs
+    return program.operator_attrs([cast], input_count=1, outputs=[1], trainable=[0])
 
 
 def is_native(x: nd.NDArray) -> bool:
@@ -35,13 +34,9 @@ def guarded(x: nd.NDArray) -> nd.NDArray:
     return x
 
 
-def cast_with_ticket(x: nd.NDArray, dtype: str) -> list[nd.NDArray]:
-    return invoke(program.OPERATOR, [x], **_cast_program(dtype, True))
-
-
 def cast_unguarded(x: nd.NDArray, dtype: str, out: nd.NDArray | None = None) -> nd.NDArray:
     if is_native(x):
-        return invoke(program.OPERATOR, [x], out, **_cast_program(dtype, False))
+        return invoke(program.OPERATOR, [x], out, **_cast_program(dtype))
     if BFLOAT16 not in (dtype, dtype_of(x)):
         return invoke("Cast", [x], out, dtype=dtype)
     if not is_on_cpu(x):
@@ -70,14 +65,37 @@ def convert(x: nd.NDArray, dtype: str, out: nd.NDArray | None = None) -> nd.NDAr
     return cast_unguarded(guarded(x), dtype, out)
 
 
+def widened(item: Any) -> Any:
+    """A 16-bit array as fp32; anything else as it is."""
+    is_half = isinstance(item, nd.NDArray) and dtype_of(item) in HALVES
+    return convert(item, FLOAT32) if is_half else item
+
+
 def astype(x: nd.NDArray, dtype: Any) -> nd.NDArray:
-    """A copy of `x` in `dtype`, rounded to nearest even. Gradients flow through it."""
+    """A copy of `x` in `dtype`, rounded to nearest even. Gradients flow through it.
+
+    Args:
+        x: An NDArray.
+        dtype: Any dtype that MXNet has, in any spelling.
+
+    Example:
+        half = gluon_mp.astype(nd.ones(3), "bfloat16")
+    """
     name = _dtypes.name_of(dtype)
     return invoke("_copy", [x]) if dtype_of(x) == name else convert(x, name)
 
 
 def array(obj: Any, dtype: Any = None, ctx: mx.Context | None = None) -> nd.NDArray:
-    """An NDArray of `obj`. Without `dtype`, an array keeps its own and a list becomes float32."""
+    """An NDArray in any dtype, bfloat16 included.
+
+    Args:
+        obj: An NDArray, a NumPy array or a nested list.
+        dtype: By default an array keeps its own, and a list becomes float32.
+        ctx: The device; by default the current one.
+
+    Example:
+        half = gluon_mp.array([1.5, 2.5], "bfloat16")
+    """
     values = asnumpy(obj) if isinstance(obj, nd.NDArray) else obj
     if dtype is None:
         dtype = values.dtype if isinstance(values, np.ndarray) else _dtypes.FLOAT32
@@ -90,6 +108,13 @@ def array(obj: Any, dtype: Any = None, ctx: mx.Context | None = None) -> nd.NDAr
 
 
 def asnumpy(x: nd.NDArray) -> np.ndarray:
-    """`x` as a NumPy array; bfloat16 arrives as `ml_dtypes.bfloat16`."""
+    """`x` as a NumPy array; bfloat16 arrives as `ml_dtypes.bfloat16`.
+
+    Args:
+        x: An NDArray.
+
+    Example:
+        mean = gluon_mp.asnumpy(half).astype("float32").mean()
+    """
     values = x.asnumpy()
     return values.view(_dtypes.for_numpy(BFLOAT16)) if dtype_of(x) == BFLOAT16 else values

@@ -1,126 +1,113 @@
-"""Compiles a hybridized Block for the inputs and the mode that it is called with."""
+"""The one path to a kernel: compiles a symbol for its inputs and mode, and launches it.
+
+Hybridized Blocks, traces of eager code and executors all come here.
+"""
 
 import functools
 import gc
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
+import mxnet as mx
 from mxnet import autograd, nd
-from mxnet.gluon import HybridBlock
 
 from .._dtypes import HALVES
 from .._graph import symbols
 from .._graph.compiler import Lowering, Target, lower, plan
 from .._graph.exported import exclude
-from .._graph.graph import VARIABLE, Graph, Source
+from .._graph.graph import CAST, VARIABLE, Graph, Role, Source
 from .._graph.precision import LOSS_SCALE
 from .._graph.programs import would_be_added_to
-from .._mxnet.arrays import dtype_of, is_on_cpu
-from .._mxnet.hooks import Traced
+from .._mxnet import cached_ops
+from .._mxnet.arrays import is_on_cpu
 from .._native import program
-from . import handoff, loss_heads, scopes
-from .casts import guarded
-from .exporting import ConvertedBlock
+from .._policy.levels import Policy
+from .._warnings import warn_once
+from . import loss_heads, scopes
+from .known import Facts, facts_of
+from .state import runtime
+from .weights import for_gradient
 
-#: Compiled forms kept for a Block. Most graphs need two: for training and for inference.
+#: Compiled forms kept for a model. Most need two: for training and for inference.
 _MOST_FORMS = 16
 
 
-class _Facts(NamedTuple):
-    """What a compiled form depends on, of one input."""
+@dataclass(frozen=True)
+class Conversion:
+    """The policy of a converted model, which goes before that of `amp.init`."""
 
-    dtype: str
-    rank: int
-    is_parameter: bool
-    wants_gradient: bool
-    is_sparse: bool
+    policy: Policy
+    excluded: tuple[str, ...] = ()
+    portable: bool | None = None
 
 
 @dataclass
 class Compiled:
     planned: Graph
     cached_op: nd.CachedOp
-    #: For each input of `cached_op`, its position among the Block's; None for the loss scale.
+    #: For each input of `cached_op`, its position among the model's; None for the loss scale.
     positions: list[int | None]
     #: The input shapes that it holds for, if it does not hold for all.
     shapes: list[tuple[int, ...]] | None
 
 
-@dataclass
-class _Forms:
-    cached_op: nd.CachedOp
-    by_key: dict[Any, Compiled] = field(default_factory=dict)
+@dataclass(eq=False)
+class Model:
+    """A stock symbol, and what it has been compiled to."""
+
+    symbol: mx.sym.Symbol
+    is_numpy: bool = False
+    #: The flags of `hybridize`.
+    flags: Mapping[str, Any] = field(default_factory=dict)
+    conversion: Conversion | None = None
+    #: The inputs that count as layers' weights even if they are no Parameter's arrays.
+    weights: Container[int] = ()
+    widens_outputs: bool = True
+    forms: dict[Any, Compiled] = field(default_factory=dict)
 
 
-_forms: "weakref.WeakKeyDictionary[HybridBlock, _Forms]" = weakref.WeakKeyDictionary()
-
-
-def forget_all() -> None:
-    _forms.clear()
-
-
-def run(traced: Traced, arrays: Sequence[nd.NDArray]) -> Any:
-    on_gpu = not is_on_cpu(arrays[0])
-    blocks, observer = scopes.state.blocks, scopes.state.observer
-    setting = scopes.setting(on_gpu, in_model=True)
-    conversion = traced.block.conversion if isinstance(traced.block, ConvertedBlock) else None
-    if conversion:
-        setting = replace(setting, policy=conversion.policy)
-    recording = autograd.is_recording()
-    facts = tuple(_facts(x, recording) for x in arrays)
-    if not (setting.policy or observer or any(fact.dtype in HALVES for fact in facts)):
-        return traced.run_stock(arrays)
+def launch(model: Model, arrays: Sequence[nd.NDArray], in_model: bool = True) -> list[nd.NDArray]:
+    """Runs `model` on an array for each input of its symbol."""
+    on_gpu, recording = not is_on_cpu(arrays[0]), autograd.is_recording()
+    setting = scopes.setting(on_gpu, in_model)
+    if model.conversion:
+        setting = replace(setting, policy=model.conversion.policy)
     lowering = Lowering.GPU if on_gpu else Lowering.NATIVE if program.core() else Lowering.PORTABLE
-    is_outermost = not blocks or blocks == [traced.block]
-    target = Target(setting, lowering, autograd.is_training(), is_outermost)
-    compiled = _compiled(traced, arrays, facts, target)
-    taps = recording and lowering is Lowering.NATIVE
-    hand_over = handoff.use if taps else lambda x: x if handoff.parameter_of(x) else guarded(x)
-    arrays = [
-        hand_over(x) if fact.wants_gradient else x for x, fact in zip(arrays, facts, strict=True)
-    ]
+    target = Target(setting, lowering, autograd.is_training(), model.widens_outputs)
+    facts = tuple(
+        facts_of(x, recording, Role.WEIGHT if i in model.weights else Role.INPUT)
+        for i, x in enumerate(arrays)
+    )
+    form = _form(model, arrays, facts, target)
+    if observer := runtime.thread.observer:
+        observer.before(arrays)
+    if recording:
+        is_native = lowering is Lowering.NATIVE
+        arrays = [
+            for_gradient(x, is_native) if fact.wants_gradient else x
+            for x, fact in zip(arrays, facts, strict=True)
+        ]
     scale = loss_heads.scale_on
-    inputs = [scale(arrays[0].context) if i is None else arrays[i] for i in compiled.positions]
-    launch = functools.partial(traced.run, compiled.cached_op, inputs)
-    results = observer.graph(compiled.planned, lowering, launch) if observer else launch(None)
-    if taps and not is_outermost:
-        return scopes.map_leaves(handoff.adopt, results)
-    return results
+    inputs = [scale(arrays[0].context) if i is None else arrays[i] for i in form.positions]
+    run = functools.partial(cached_ops.run, form.cached_op, inputs)
+    return observer.graph(form.planned, lowering, run) if observer else run(None)
 
 
-@functools.cache
-def _parameter_facts(dtype: str, wants_gradient: bool, is_sparse: bool) -> _Facts:
-    return _Facts(dtype, 0, True, wants_gradient, is_sparse)
-
-
-def _facts(x: nd.NDArray, recording: bool) -> _Facts:
-    known = handoff.parameter_of(x)
-    if known:
-        return _parameter_facts(known.dtype, recording and known.wants_gradient, known.is_sparse)
-    wants_gradient = recording and handoff.wants_gradient(x)
-    return _Facts(dtype_of(x), x.ndim, False, wants_gradient, x.stype != "default")
-
-
-def _compiled(
-    traced: Traced, arrays: Sequence[nd.NDArray], facts: tuple[_Facts, ...], target: Target
+def _form(
+    model: Model, arrays: Sequence[nd.NDArray], facts: tuple[Facts, ...], target: Target
 ) -> Compiled:
-    forms = _forms.get(traced.block)
-    if forms is None or forms.cached_op is not traced.cached_op:
-        forms = _forms[traced.block] = _Forms(traced.cached_op)
-    observer = scopes.state.observer
-    key: Any = (facts, target, observer)
-    compiled = forms.by_key.get(key)
-    if compiled and compiled.shapes:
+    key: Any = (facts, target, runtime.thread.observer)
+    form = model.forms.get(key)
+    if form and form.shapes:
         key = (key, tuple(x.shape for x in arrays))
-        compiled = compiled if list(key[1]) == compiled.shapes else forms.by_key.get(key)
-    if compiled is None:
-        if len(forms.by_key) >= _MOST_FORMS:
-            del forms.by_key[next(iter(forms.by_key))]
-        compiled = forms.by_key[key] = _compile(traced, arrays, facts, target)
-    return compiled
+        form = form if list(key[1]) == form.shapes else model.forms.get(key)
+    if form is None:
+        if len(model.forms) >= _MOST_FORMS:
+            del model.forms[next(iter(model.forms))]
+        form = model.forms[key] = _compile(model, arrays, facts, target)
+    return form
 
 
 @contextmanager
@@ -137,27 +124,49 @@ def _without_collections() -> Iterator[None]:
 
 @_without_collections()
 def _compile(
-    traced: Traced, arrays: Sequence[nd.NDArray], facts: tuple[_Facts, ...], target: Target
+    model: Model, arrays: Sequence[nd.NDArray], facts: tuple[Facts, ...], target: Target
 ) -> Compiled:
-    names = traced.symbol.list_inputs()
+    names = model.symbol.list_inputs()
     sources = {
-        name: Source(fact.dtype, x.shape, fact.is_parameter, fact.wants_gradient, fact.is_sparse)
+        name: Source(fact.dtype, x.shape, fact.role, fact.wants_gradient, fact.is_sparse)
         for name, x, fact in zip(names, arrays, facts, strict=True)
     }
-    graph, holds_sizes = symbols.read(traced.symbol, sources)
-    if isinstance(traced.block, ConvertedBlock):
-        graph = exclude(graph, traced.block.conversion.excluded)
-    observer = scopes.state.observer
-    planned = plan(graph, target, observer.probe if observer else None)
+    graph, holds_sizes = symbols.read(model.symbol, sources)
+    if model.conversion:
+        graph = exclude(graph, model.conversion.excluded)
+    observer = runtime.thread.observer
+    if observer:
+        planned = plan(observer.rewrite(graph), target, observer.probe)
+    else:
+        planned = plan(graph, target, _tallied)
     lowered = lower(planned, target.lowering)
     position = {name: i for i, name in enumerate(names)}
     inputs = [node for node in lowered.nodes if node.op == VARIABLE]
-    is_parameter = [bool(node.source and node.source.is_parameter) for node in inputs]
     # With static memory, MXNet runs operators in bulks that cannot be watched one by one.
     allows_static = not observer and not would_be_added_to(lowered)
+    # Under static_shape it binds a parameter's gradient once, and goes on writing to that buffer
+    # after the parameter has got another. So only parameters without a gradient are bound.
+    is_bound = [
+        bool(node.source and node.source.is_parameter and not node.wants_gradient)
+        for node in inputs
+    ]
+    flags = model.flags if allows_static else {}
     return Compiled(
         planned,
-        traced.compile(symbols.write(lowered), is_parameter, allows_static),
+        cached_ops.create(symbols.write(lowered), flags, is_bound, model.is_numpy),
         [None if node.name == LOSS_SCALE else position[node.name] for node in inputs],
         [x.shape for x in arrays] if holds_sizes else None,
     )
+
+
+def _tallied(graph: Graph) -> Graph:
+    for node in graph.nodes:
+        is_half = any(value.dtype in HALVES for value in [*node.inputs[:1], *node.results])
+        if node.op not in (VARIABLE, CAST) and (is_half or node.why):
+            runtime.tally["" if is_half else node.why].add(node.op)
+        if node.op.startswith("_sg_mkldnn"):
+            warn_once(
+                "optimize_for('MKLDNN') has fused this model's layers into float32 operators of "
+                "its own, which stay float32. Leave it out: the native core fuses them too."
+            )
+    return graph

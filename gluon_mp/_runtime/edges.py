@@ -1,36 +1,107 @@
-"""Casts the values that enter or leave a function, whether they are arrays or symbols."""
+"""The places where values enter or leave a Block or a function, whether arrays or symbols."""
 
 import itertools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import mxnet as mx
-from mxnet import nd
+from mxnet import autograd, nd
+from mxnet.gluon import Block
 
-from .._dtypes import FLOATS
+from .._dtypes import FLOAT32, FLOATS, HALVES
 from .._graph import marks
-from .._mxnet.arrays import dtype_of
-from . import handoff
+from .._mxnet import blocks
+from .._mxnet.arrays import dtype_of, is_on_cpu
+from .._policy.rules import widest
+from . import known, scopes, weights
+from .casts import convert, widened
+from .deferred import is_waiting, real
+from .nesting import arrays_in, map_leaves
+from .state import runtime
 
-calls = itertools.count()
+Original = Callable[..., Any]
 
 
-def is_floating(item: Any) -> bool:
+def _is_floating(item: Any) -> bool:
     return isinstance(item, nd.NDArray) and item.stype == "default" and dtype_of(item) in FLOATS
 
 
-def edge(role: str, call: int, dtype: str | None) -> Callable[[Any], Any]:
+def _edge(role: str, call: int, dtype: str | None) -> Callable[[Any], Any]:
     """Casts an array. A symbol's dtype is not known yet, so it is marked for the precision pass."""
     positions = itertools.count()
 
-    def convert(item: Any) -> Any:
+    def cross(item: Any) -> Any:
         if isinstance(item, mx.sym.Symbol) and len(item.list_outputs()) == 1:
             is_numpy = type(item) is not mx.sym.Symbol
             mark = {marks.EDGE: f"{role}:{call}:{next(positions)}"}
             marked = mx.sym.identity(item.as_nd_ndarray(), attr=mark)
             return marked.as_np_ndarray() if is_numpy else marked
-        if dtype and is_floating(item):
-            return handoff.cast(item, dtype)
-        return item
+        return convert(real(item), dtype) if dtype and _is_floating(item) else item
 
-    return convert
+    return cross
+
+
+def call_as(
+    role: str, function: Original, args: Any, kwargs: Any, cast_back: bool, casts_arrays: bool
+) -> Any:
+    """Calls a function on arguments that have the dtype of one of the roles in `marks`."""
+    dtypes = [dtype_of(x) for x in arrays_in((args, kwargs)) if _is_floating(x)]
+    policy = scopes.casting_policy()
+    targets = {
+        marks.FLOAT: FLOAT32,
+        marks.HALF: policy.dtype if policy else None,
+        marks.WIDEST: widest(dtypes),
+        marks.BACK: widest(dtypes[:1]),
+    }
+    if not casts_arrays:
+        targets = dict.fromkeys(targets)
+    call = next(runtime.clock)
+    args, kwargs = map_leaves(_edge(role, call, targets[role]), (args, kwargs))
+    with nullcontext() if role == marks.HALF else scopes.switched(False):
+        result = function(*args, **kwargs)
+    return map_leaves(_edge(marks.BACK, call, targets[marks.BACK]), result) if cast_back else result
+
+
+def call_block(original: Original, block: Block, *args: Any) -> Any:
+    """Around `Block.__call__`. What the outermost Block returns is computed, and float32."""
+    running = runtime.thread.blocks
+    if isinstance(block, mx.gluon.loss.Loss):
+        # A loss may give its labels the dtype of its predictions, as GluonCV's does.
+        args = map_leaves(_edge(marks.FLOAT, next(runtime.clock), FLOAT32), args)
+    running.append(block)
+    try:
+        if blocks.is_kept(block):
+            result = call_as(marks.FLOAT, original, (block, *args), {}, False, True)
+        else:
+            result = original(block, *args)
+        if len(running) > 1:
+            return result
+        scopes.launch_waiting()
+        return map_leaves(lambda x: widened(real(x)), result)
+    except BaseException:
+        if len(running) == 1:
+            runtime.thread.trace = None  # whoever still holds a result can launch it
+        raise
+    finally:
+        running.pop()
+        if not running and runtime.thread.weight_copies and not autograd.is_recording():
+            weights.end_pass()
+
+
+def view(original: Original, x: nd.NDArray, *args: Any, **kwargs: Any) -> Any:
+    """Views bypass the operator hook, and their backward kernels are stock's."""
+    dtype = FLOAT32 if is_waiting(x) else dtype_of(x)
+    is_recorded = dtype in HALVES and autograd.is_recording() and known.wants_gradient(x)
+    if not (is_recorded and is_on_cpu(x)):
+        return original(x, *args, **kwargs)
+    return convert(original(convert(x, FLOAT32), *args, **kwargs), dtype)
+
+
+def in_float32(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Runs code that the operator table cannot see into."""
+    if not scopes.is_inside():
+        return original(*args, **kwargs)
+    args, kwargs = map_leaves(lambda x: widened(real(x)), (args, kwargs))
+    with scopes.switched(False):
+        return map_leaves(widened, original(*args, **kwargs))

@@ -1,7 +1,6 @@
 """`HybridBlock.export` under AMP: plain float32 by default, and mixed on request."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from mxnet.gluon import HybridBlock, SymbolBlock
 
@@ -11,16 +10,11 @@ from .._graph import exported
 from .._mxnet import blocks
 from .._mxnet.arrays import dtype_of
 from .._native import machine
-from .._policy.levels import Policy, active_policy
+from .._policy.levels import Policy
 from .._warnings import warn_once
 from .casts import convert
-
-
-@dataclass(frozen=True)
-class Conversion:
-    policy: Policy
-    excluded: tuple[str, ...] = ()
-    portable: bool | None = None
+from .compiled import Conversion
+from .state import active_policy
 
 
 class ConvertedBlock(SymbolBlock):

@@ -5,36 +5,16 @@ from typing import Any
 
 import mxnet as mx
 from mxnet import autograd, nd
-from mxnet.gluon import Constant, Parameter, ParameterDict
+from mxnet.gluon import Parameter, ParameterDict
 from mxnet.gluon.utils import shape_is_known
-from mxnet.numpy import multiarray
 
 from .. import _dtypes
 from .._dtypes import BFLOAT16, FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of, invoke
 from .._warnings import warn_once
 from . import casts
-from .patches import Patches
 
 Original = Callable[..., Any]
-
-
-def install(patches: Patches) -> None:
-    patches.wrap(Parameter, "__init__", _construct)
-    patches.wrap(Parameter, "cast", _cast)
-    patches.wrap(Parameter, "_finish_deferred_init", _finish_deferred_init)
-    patches.wrap(Parameter, "_init_impl", _init_impl)
-    patches.wrap(Parameter, "_init_grad", _init_grad)
-    patches.wrap(Parameter, "_load_init", _load_init)
-    patches.wrap(Parameter, "_reduce", _reduce)
-    patches.wrap(Parameter, "set_data", _set_data)
-    patches.wrap(Parameter, "zero_grad", _zero_grad)
-    patches.wrap(ParameterDict, "zero_grad", _zero_grads)
-    for owner in Parameter, Constant:
-        patches.wrap(owner, "__repr__", _describe)
-    patches.wrap(nd.NDArray, "__repr__", _show_values)
-    # Only the classic allocator knows bfloat16, without which an mx.np array cannot be copied.
-    patches.replace(multiarray, "_new_alloc_handle", nd.ndarray._new_alloc_handle)
 
 
 def _half_name(dtype: Any) -> str | None:
@@ -63,14 +43,14 @@ def _zeroed(x: nd.NDArray) -> nd.NDArray:
     return x
 
 
-def _construct(original: Original, param: Parameter, *args: Any, **kwargs: Any) -> None:
+def construct(original: Original, param: Parameter, *args: Any, **kwargs: Any) -> None:
     original(param, *args, **kwargs)
     # A layer may be given any spelling of bfloat16, of which MXNet knows one.
     if _half_name(param.dtype) == BFLOAT16:
         param.cast(BFLOAT16)
 
 
-def _cast(original: Original, param: Parameter, dtype: Any) -> None:
+def cast(original: Original, param: Parameter, dtype: Any) -> None:
     if not (_half_name(dtype) or _half_name(param.dtype)):
         original(param, dtype)
         return
@@ -92,7 +72,7 @@ def _cast(original: Original, param: Parameter, dtype: Any) -> None:
     param._dtype = _dtypes.for_mxnet(name)
 
 
-def _finish_deferred_init(original: Original, param: Parameter) -> None:
+def finish_deferred_init(original: Original, param: Parameter) -> None:
     """Initialisers run in float32, where all of them work, and their result is rounded once."""
     if _half_name(param.dtype) and param._deferred_init and shape_is_known(param.shape):
         init, ctx, default_init, data = param._deferred_init
@@ -104,13 +84,13 @@ def _finish_deferred_init(original: Original, param: Parameter) -> None:
     original(param)
 
 
-def _init_impl(original: Original, param: Parameter, data: nd.NDArray, ctx_list: Any) -> None:
+def init_impl(original: Original, param: Parameter, data: nd.NDArray, ctx_list: Any) -> None:
     if _half_name(param.dtype) or dtype_of(data) in HALVES:
         data = _converted(data, _dtypes.name_of(param.dtype or dtype_of(data)))
     original(param, data, ctx_list)
 
 
-def _init_grad(original: Original, param: Parameter) -> None:
+def init_grad(original: Original, param: Parameter) -> None:
     if param.grad_req == "null" or dtype_of(param._data[0]) != BFLOAT16:
         original(param)
         return
@@ -120,7 +100,7 @@ def _init_grad(original: Original, param: Parameter) -> None:
     autograd.mark_variables(param._data, param._grad, param.grad_req)
 
 
-def _load_init(
+def load_init(
     original: Original,
     param: Parameter,
     data: nd.NDArray,
@@ -141,7 +121,7 @@ def _load_init(
     original(param, data, ctx)
 
 
-def _reduce(original: Original, param: Parameter) -> nd.NDArray:
+def reduce(original: Original, param: Parameter) -> nd.NDArray:
     """The mean over contexts, taken in float32, where a sum neither overflows nor rounds."""
     name = _half_name(param.dtype)
     if not name or param._stype != "default":
@@ -153,7 +133,7 @@ def _reduce(original: Original, param: Parameter) -> nd.NDArray:
     return _converted(sum((x / len(copies) for x in others), first / len(copies)), name)
 
 
-def _set_data(original: Original, param: Parameter, data: Any) -> None:
+def set_data(original: Original, param: Parameter, data: Any) -> None:
     name = _half_name(param.dtype)
     if not isinstance(data, nd.NDArray):
         if name or _half_name(getattr(data, "dtype", None)):
@@ -164,7 +144,7 @@ def _set_data(original: Original, param: Parameter, data: Any) -> None:
     original(param, data)
 
 
-def _zero_grad(original: Original, param: Parameter) -> None:
+def zero_grad(original: Original, param: Parameter) -> None:
     if not _half_name(param.dtype) or param._grad_stype != "default":
         original(param)
         return
@@ -172,7 +152,7 @@ def _zero_grad(original: Original, param: Parameter) -> None:
         _zeroed(grad)
 
 
-def _zero_grads(original: Original, params: ParameterDict) -> None:
+def zero_grads(original: Original, params: ParameterDict) -> None:
     # The stock operator takes one dtype for all its arrays from the first.
     wide = ParameterDict()
     for key, param in params.items():
@@ -183,12 +163,12 @@ def _zero_grads(original: Original, params: ParameterDict) -> None:
     original(wide)
 
 
-def _describe(original: Original, param: Parameter) -> str:
+def describe(original: Original, param: Parameter) -> str:
     text = original(param)
     return text.replace(str(param.dtype), BFLOAT16) if _half_name(param.dtype) == BFLOAT16 else text
 
 
-def _show_values(original: Original, x: nd.NDArray) -> str:
+def show_values(original: Original, x: nd.NDArray) -> str:
     """Stock prints the bits of a bfloat16 array."""
     if dtype_of(x) != BFLOAT16:
         return original(x)

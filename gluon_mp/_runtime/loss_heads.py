@@ -7,46 +7,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import mxnet as mx
-from mxnet import autograd, nd
+from mxnet import nd
 
-from .._mxnet.arrays import invoke
-
-_arrays: dict[mx.Context, nd.NDArray] = {}
-_factor = 1.0
-_open_scopes = 0
+from .._mxnet.arrays import invoke, unrecorded
+from .state import runtime
 
 
 def set_factor(value: float) -> None:
-    global _factor
-    if value != _factor:
-        _factor = value
-        with autograd.pause():
-            for array in _arrays.values():
+    if value != runtime.head_factor:
+        runtime.head_factor = value
+        with unrecorded():
+            for array in runtime.head_arrays.values():
                 invoke("_full", [], array, shape=(1,), value=value)
-
-
-def factor() -> float:
-    return _factor
 
 
 @contextmanager
 def scaled_by(value: float) -> Iterator[None]:
     """The factor holds in the scope, and after it until the next forward pass."""
-    global _open_scopes
     set_factor(value)
-    _open_scopes += 1
+    runtime.scaled_scopes += 1
     try:
         yield
     finally:
-        _open_scopes -= 1
+        runtime.scaled_scopes -= 1
 
 
 def scale_on(ctx: mx.Context) -> nd.NDArray:
-    if not _open_scopes:
+    if not runtime.scaled_scopes:
         set_factor(1.0)
-    if ctx not in _arrays:
-        _arrays[ctx] = nd.full((1,), _factor, ctx)
-    return _arrays[ctx].detach()
+    if ctx not in runtime.head_arrays:
+        runtime.head_arrays[ctx] = nd.full((1,), runtime.head_factor, ctx)
+    return runtime.head_arrays[ctx].detach()
 
 
 def with_scaled_gradient(x: nd.NDArray) -> nd.NDArray:

@@ -1,60 +1,91 @@
-"""Replaces attributes of MXNet's modules and classes in a way that can be undone."""
+"""Replaces attributes of MXNet's modules and classes for as long as something needs that."""
 
 import functools
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 _INHERITED = object()
 
 
+class Patch(NamedTuple):
+    """Routes calls of `owner.name(...)` through `around(original, ...)`."""
+
+    owner: Any
+    name: str
+    around: Callable[..., Any]
+
+
 class Patches:
-    """A set of replacements that come off together."""
+    """Counts each patch's owners. It goes on with the first, and comes off with the last."""
 
     def __init__(self) -> None:
-        self._originals: list[tuple[Any, str, Any]] = []
+        self._owners: Counter[Patch] = Counter()
+        self._installed: dict[Patch, tuple[Any, Any]] = {}
+        # A Hold may be collected, and so released, in the middle of a change.
+        self._lock = threading.RLock()
 
-    def replace(self, owner: Any, name: str, value: Any) -> None:
-        self._originals.append((owner, name, vars(owner).get(name, _INHERITED)))
-        setattr(owner, name, value)
+    def __len__(self) -> int:
+        return len(self._installed)
 
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """Routes calls of `owner.name(...)` through `around(original, ...)`."""
+    def __contains__(self, patch: Patch) -> bool:
+        return self._owners[patch] > 0
+
+    def count(self, patches: Sequence[Patch], change: int) -> None:
+        with self._lock:
+            for patch in patches:
+                self._owners[patch] += change
+                if patch in self and patch not in self._installed:
+                    self._install(patch)
+                elif patch not in self and patch in self._installed:
+                    self._remove(patch)
+
+    def _install(self, patch: Patch) -> None:
+        owner, name, around = patch
         original = getattr(owner, name)
 
-        @functools.wraps(original)
+        @functools.wraps(original, updated=())
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs)
 
-        self.replace(owner, name, wrapper)
+        self._installed[patch] = vars(owner).get(name, _INHERITED), wrapper
+        setattr(owner, name, wrapper)
 
-    def undo(self) -> None:
-        while self._originals:
-            owner, name, original = self._originals.pop()
-            if original is _INHERITED:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
-
-
-# One set for the package, because hooks on the same method must come off in reverse order.
-_patches = Patches()
-_installed: set[Callable[[Patches], None]] = set()
-_lock = threading.Lock()
+    def _remove(self, patch: Patch) -> None:
+        original, wrapper = self._installed[patch]
+        # Another library has wrapped ours since. Taking ours off would take theirs too.
+        if vars(patch.owner).get(patch.name) is not wrapper:
+            return
+        del self._installed[patch]
+        if original is _INHERITED:
+            delattr(patch.owner, patch.name)
+        else:
+            setattr(patch.owner, patch.name, original)
 
 
-def install_once(installer: Callable[[Patches], None]) -> None:
-    with _lock:
-        if installer not in _installed:
-            installer(_patches)
-            _installed.add(installer)
+class Hold:
+    """Owns some patches until it is released or collected."""
 
+    def __init__(self, patches: Patches, held: Sequence[Patch]) -> None:
+        self._patches, self._held = patches, held
+        patches.count(held, 1)
 
-def is_installed(installer: Callable[[Patches], None]) -> bool:
-    return installer in _installed
+    def release(self) -> None:
+        held, self._held = self._held, ()
+        self._patches.count(held, -1)
 
+    __del__ = release
 
-def remove_all() -> None:
-    with _lock:
-        _patches.undo()
-        _installed.clear()
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: Any) -> None:
+        self.release()
+
+    def __deepcopy__(self, memo: Any) -> "Hold":
+        return Hold(self._patches, self._held)
+
+    def __reduce__(self) -> Any:
+        """A pickle of its owner holds nothing, and names nothing private."""
+        return type(None), ()

@@ -13,7 +13,7 @@ from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
 from .._files import replacing
 from .._mxnet.buffers import parameter_dtype, weights_of
 from .._mxnet.trainers import Parts, StockTrainer, is_horovod
-from .._policy.levels import active_policy
+from .._runtime.state import active_policy
 from .._warnings import warn_once
 from ..optimizer._mixin import with_masters
 from ..optimizer._state import State, leaves_of, rebuilt

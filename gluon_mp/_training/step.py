@@ -14,17 +14,18 @@ from .._dtypes import FLOAT32, HALVES
 from .._mxnet.buffers import grads_on, mark_fresh, parameter_dtypes, trainer_of, weights_on
 from .._mxnet.optimizers import numbers_of
 from .._mxnet.trainers import Parts
-from .._policy.levels import active_policy
+from .._runtime import patch_table, statistics
+from .._runtime.patches import Hold
+from .._runtime.state import active_policy
+from .._runtime.statistics import Owner
 from .._warnings import warn_once
 from ..optimizer._mixin import scaling_gradients, with_masters
-from . import statistics, survey
+from . import survey
 from .gradients import Gradients, Source, Stage
 from .peers import PEERS
 from .reduction import Reducer
 from .scalers import Scaling, number
 from .schedules import Schedule
-from .statistics import Owner
-from .watching import watch_statistics
 
 
 class Overrides(NamedTuple):
@@ -63,6 +64,7 @@ class Stepper:
         self._max_grad_norm: float | None = None
         self._layers = {_layer_of(param) for param in parts.params}
         self._last_step = 0
+        self._watch: Hold | None = None
         # Forward passes before this trainer are not its to undo.
         self.settle(skipped=False)
         PEERS.steppers.add(self)
@@ -79,7 +81,10 @@ class Stepper:
         self._max_grad_norm = limit
         if because := self.must_check():
             self.reducer.refuse_unchecked(because)
-            watch_statistics()
+            self._watch_statistics()
+
+    def _watch_statistics(self) -> None:
+        self._watch = self._watch or patch_table.hold(*patch_table.STATISTICS)
 
     def must_check(self) -> str | None:
         """Why a step has to look at its gradients, or None if it is a stock step."""
@@ -132,7 +137,7 @@ class Stepper:
             self.reducer.refuse_unchecked(because)
             if parts.on_store:
                 states.take_over(self)
-            watch_statistics()
+            self._watch_statistics()
         self.follow_policy()
         if not parts.has_store:
             self._mind_idle_master()

@@ -8,8 +8,8 @@ from .._export.conversion import (
 )
 from .._inspect.diagnosis import diagnose
 from .._inspect.explanation import explain
-from .._runtime.scopes import autocast
-from ._functions import float_function, half_function, promote_function
+from .._inspect.verification import verify
+from ._functions import autocast, float_function, half_function, promote_function
 from ._lists import (
     list_conditional_fp32_ops,
     list_fp32_ops,
@@ -20,7 +20,7 @@ from ._lists import (
     list_widest_type_cast,
 )
 from ._scaling import init_trainer, scale_loss, unscale
-from ._setup import init, prepare, reset
+from ._setup import init, keep_fp32, prepare, reset
 
 __all__ = [
     "autocast",
@@ -34,6 +34,7 @@ __all__ = [
     "half_function",
     "init",
     "init_trainer",
+    "keep_fp32",
     "list_conditional_fp32_ops",
     "list_fp32_ops",
     "list_loss_output_functions",
@@ -46,4 +47,5 @@ __all__ = [
     "reset",
     "scale_loss",
     "unscale",
+    "verify",
 ]

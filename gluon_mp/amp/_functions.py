@@ -1,24 +1,44 @@
-"""Decorators that fix the dtype of a function's arguments, in eager and hybridized code."""
+"""Scopes and decorators that choose dtypes, in eager and hybridized code alike."""
 
 import functools
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
-from .._dtypes import FLOAT32
 from .._graph import marks
-from .._mxnet.arrays import dtype_of
-from .._policy.rules import widest
-from .._runtime import patch_table, scopes
-from .._runtime.edges import calls, edge, is_floating
+from .._runtime import edges, patch_table, scopes
 
 Function = Callable[..., Any]
+
+
+def autocast(enabled: bool = True) -> AbstractContextManager[None]:
+    """A scope that turns casting on or off, for this thread.
+
+    With casting off nothing is narrowed, and an operator whose inputs are mixed runs in float32.
+
+    Args:
+        enabled: False for float32, or True to turn casting on again inside such a scope.
+
+    Example:
+        with amp.autocast(False):
+            boxes = self.head(features)
+    """
+    if not isinstance(enabled, bool):
+        raise TypeError(f"autocast takes enabled=True or False, not {enabled!r}")
+    return scopes.switched(enabled)
 
 
 def float_function(function: Function | None = None, *, cast_back: bool = False) -> Function:
     """Runs a function, or a Block's forward, in float32 with casting off.
 
-    With `cast_back`, its results take the dtype of its first floating argument.
+    Args:
+        function: What to decorate.
+        cast_back: Gives its results the dtype of its first floating argument.
+
+    Example:
+        @amp.float_function
+        def project(F, points, camera):
+            return F.batch_dot(points, camera)
     """
     if function is None:
         return functools.partial(float_function, cast_back=cast_back)
@@ -26,12 +46,26 @@ def float_function(function: Function | None = None, *, cast_back: bool = False)
 
 
 def half_function(function: Function) -> Function:
-    """Casts a function's floating arguments to the target dtype."""
+    """Casts a function's floating arguments to the target dtype.
+
+    Args:
+        function: What to decorate.
+
+    Example:
+        similarity = amp.half_function(lambda a, b: nd.dot(a, b, transpose_b=True))
+    """
     return _decorate(function, marks.HALF, False)
 
 
 def promote_function(function: Function) -> Function:
-    """Casts a function's floating arguments to the widest of them, and runs it with casting off."""
+    """Casts a function's floating arguments to the widest of them, and runs it with casting off.
+
+    Args:
+        function: What to decorate.
+
+    Example:
+        blend = amp.promote_function(lambda a, b: 0.9 * a + 0.1 * b)
+    """
     return _decorate(function, marks.WIDEST, False)
 
 
@@ -41,22 +75,6 @@ def _decorate(function: Function, role: str, cast_back: bool) -> Function:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        dtypes = [dtype_of(x) for x in scopes.arrays_in((args, kwargs)) if is_floating(x)]
-        policy = scopes.setting(False).policy
-        targets = {
-            marks.FLOAT: FLOAT32,
-            marks.HALF: policy.dtype if policy else None,
-            marks.WIDEST: widest(dtypes),
-            marks.BACK: widest(dtypes[:1]),
-        }
-        if not patch_table.are_installed():
-            targets = dict.fromkeys(targets)
-        call = next(calls)
-        args, kwargs = scopes.map_leaves(edge(role, call, targets[role]), (args, kwargs))
-        with nullcontext() if role == marks.HALF else scopes.autocast(False):
-            result = function(*args, **kwargs)
-        if not cast_back:
-            return result
-        return scopes.map_leaves(edge(marks.BACK, call, targets[marks.BACK]), result)
+        return edges.call_as(role, function, args, kwargs, cast_back, patch_table.is_mixed())
 
     return wrapper

@@ -7,11 +7,14 @@ from typing import Any, TypeVar
 from mxnet.gluon import Block
 
 from .. import _dtypes
-from .._dtypes import FLOAT32, FLOATS, HALVES
-from .._mxnet import blocks
-from .._mxnet.registry import registered_name
-from .._policy.levels import Policy, active_policy, make_policy, set_active_policy
-from .._runtime import patch_table
+from .._dtypes import FLOATS, HALVES
+from .._native import loader, program
+from .._policy.levels import Policy, make_policy
+from .._policy.overrides import operator_overrides
+from .._runtime import barriers, known, patch_table, preparing
+from .._runtime.state import runtime
+from .._training.adoption import adopt_trainer
+from .._training.modules import adopt_module
 from .._warnings import forget_warnings
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
@@ -28,17 +31,35 @@ def init(
     loss_scale: float | str | None = None,
     keep_batchnorm_fp32: bool | None = None,
     master_weights: bool | None = None,
+    adopt_trainers: bool = False,
 ) -> None:
     """Turns mixed precision on, for models built before this call and after it.
 
-    The three lists move operators, by name, into 16 bits or into float32; the operator table
-    decides for the rest. `layout_optimization` keeps a hybridized Block's activations
-    channels-last. The same call twice is harmless.
+    The same call twice is harmless, and a different one raises.
+
+    Args:
+        target_dtype: "bfloat16", which suits a CPU, or "float16", which a GPU needs.
+        target_precision_ops: Names of operators to run in 16 bits, whatever they are given.
+        conditional_fp32_ops: (operator, attribute, values) for which an operator stays float32.
+        fp32_ops: Names of operators to keep in float32.
+        layout_optimization: Keeps activations channels-last from layer to layer.
+        opt_level: "O0" to "O3". From "O2" on, `prepare` gives a model 16-bit parameters.
+        loss_scale: "dynamic", a factor, or None for the dtype's default.
+        keep_batchnorm_fp32: Overrides the level, for normalisation layers' parameters.
+        master_weights: Overrides the level, for float32 masters in the optimizer.
+        adopt_trainers: Gives each `gluon.Trainer` that anyone builds from now on our step.
+
+    Example:
+        amp.init("bfloat16", layout_optimization=True)
     """
     if isinstance(target_precision_ops, bool):  # init(dtype, True) can only mean the layout flag
         target_precision_ops, layout_optimization = None, target_precision_ops
-    if layout_optimization not in (True, False):
-        raise TypeError(f"layout_optimization must be True or False, not {layout_optimization!r}")
+    for name, flag in (
+        ("layout_optimization", layout_optimization),
+        ("adopt_trainers", adopt_trainers),
+    ):
+        if flag not in (True, False):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
     policy = make_policy(
         target_dtype,
         opt_level,
@@ -48,106 +69,95 @@ def init(
         channels_last=bool(layout_optimization),
         **operator_overrides(target_precision_ops, conditional_fp32_ops, fp32_ops),
     )
-    if active_policy() not in (None, policy):
+    if runtime.policy not in (None, policy) and not runtime.is_provisional:
         raise RuntimeError(
             f"amp.init was already called with other settings ({_difference(policy)}). Call "
             "amp.reset() first."
         )
-    patch_table.install()
-    set_active_policy(policy)
+    barriers.before_anything()
+    runtime.policy, runtime.is_provisional, runtime.on_module = policy, False, adopt_module
+    if adopt_trainers:
+        runtime.on_trainer = adopt_trainer
+    adoption = patch_table.TRAINERS if runtime.on_trainer else ()
+    runtime.hold = patch_table.hold(*patch_table.MIXED, *patch_table.MODULES, *adoption)
 
 
 def _difference(policy: Policy) -> str:
-    before, now = vars(active_policy()), vars(policy)
+    before, now = vars(runtime.policy), vars(policy)
     return ", ".join(f"{k} was {before[k]!r}, not {now[k]!r}" for k in now if before[k] != now[k])
-
-
-def operator_overrides(low: Any, conditional: Any, fp32: Any) -> dict[str, Any]:
-    """A user's three lists of operators, as the fields of a policy."""
-    low_ops, fp32_ops = _operators(low), _operators(fp32)
-    if low_ops & fp32_ops:
-        raise ValueError(
-            f"{', '.join(sorted(low_ops & fp32_ops))} cannot run both in 16 bits and in float32; "
-            "list each operator once"
-        )
-    conditions = set()
-    for condition in conditional or ():
-        if isinstance(condition, str) or len(condition) != 3:
-            raise ValueError(
-                "each of conditional_fp32_ops is (operator, attribute, [values]), "
-                f"not {condition!r}"
-            )
-        op, key, values = condition
-        values = [values] if isinstance(values, str) else values
-        conditions.add((*_operators([op]), key, tuple(map(str, values))))
-    return {"low_ops": low_ops, "fp32_ops": fp32_ops, "conditional_fp32_ops": frozenset(conditions)}
-
-
-def _operators(names: Any) -> frozenset[str]:
-    found = {
-        name: registered_name(name) if isinstance(name, str) else None
-        for name in ([names] if isinstance(names, str) else names or ())
-    }
-    unknown = [repr(name) for name, op in found.items() if op is None]
-    if unknown:
-        raise ValueError(
-            f"MXNet has no operator {', '.join(unknown)}; use names such as 'Convolution' or "
-            "'FullyConnected', as amp.list_lp16_ops gives them"
-        )
-    return frozenset(op for op in found.values() if op)
 
 
 def reset() -> None:
     """Turns mixed precision off, and puts MXNet back as it was.
 
-    Only a Block from `gluon_mp.cast` or `convert_hybrid_block` keeps, while it lives, the hooks
-    that it runs on.
+    A Block from `gluon_mp.cast` or `convert_hybrid_block`, and a Trainer that checks its steps,
+    keep the patches that they need for as long as they live.
+
+    Example:
+        amp.reset()
+        reference = net(x)  # stock float32
     """
-    set_active_policy(None)
-    if patch_table.keepers:
-        gc.collect()
-    if not patch_table.keepers:
-        patch_table.uninstall()
-    patch_table.release_memory()
+    barriers.before_anything()
+    runtime.policy = runtime.hold = runtime.on_trainer = runtime.on_module = None
+    runtime.is_provisional = False
+    runtime.forget_compiled()
+    known.forget_all()
+    if runtime.patches:
+        gc.collect()  # their other owners may be garbage
+    if not loader.absence() and (core := program.core()):
+        core.gmp_release_memory()
     forget_warnings()
 
 
 def cast(block: AnyBlock, dtype: Any) -> AnyBlock:
     """Casts a Block's parameters, before or after `initialize`, and returns the Block.
 
-    Normalisation layers and constants stay float32. The Block takes and returns float32, and
-    trains with AMP on or off.
+    Normalisation layers and tables stay float32. The Block takes and returns float32, and trains
+    with AMP on or off.
+
+    Args:
+        block: Any Gluon Block.
+        dtype: "bfloat16", "float16" or "float32".
+
+    Example:
+        net = gluon_mp.cast(gluon.nn.Dense(10), "bfloat16")
     """
     name = _dtypes.name_of(dtype)
     if name not in FLOATS:
         raise ValueError(f"gluon_mp.cast takes float32, float16 or bfloat16, not {dtype!r}")
-    _cast_parameters(block, name, keep_norms=True)
-    if name in HALVES:
-        keep_hooks_for(block)
-    else:
-        patch_table.keepers.discard(block)
+    with patch_table.hold(*patch_table.MIXED):
+        preparing.cast_parameters(block, name, keep_norms=True)
+        preparing.hold_patches(block, name in HALVES)
     return block
 
 
-def keep_hooks_for(block: Block) -> None:
-    patch_table.install()
-    patch_table.keepers.add(block)
-
-
 def prepare(net: AnyBlock) -> AnyBlock:
-    """Gives a model's parameters the dtypes of the opt level that `init` set, and returns it."""
-    policy = active_policy()
-    if policy is None:
+    """Gives a model's parameters the dtypes of the opt level that `init` set, and returns it.
+
+    Args:
+        net: Any Gluon Block. Freeze its tables, and load its weights, before this call.
+
+    Example:
+        amp.init("bfloat16", opt_level="O2")
+        net = amp.prepare(net)
+    """
+    if runtime.policy is None:
         raise RuntimeError("amp.prepare applies an opt level; call amp.init(opt_level=...) first")
-    _cast_parameters(net, policy.parameter_dtype, policy.keep_norm_fp32)
+    preparing.prepare(net, runtime.policy)
     return net
 
 
-def _cast_parameters(block: Block, dtype: str, keep_norms: bool) -> None:
-    if not isinstance(block, Block):
-        raise TypeError(f"expected a Gluon Block, not {type(block).__name__}")
-    patch_table.install()
-    for param, role in blocks.parameter_roles(block).items():
-        if param.dtype is None or _dtypes.name_of(param.dtype) in FLOATS:
-            stays = role is blocks.Role.FIXED or (role is blocks.Role.NORM and keep_norms)
-            param.cast(_dtypes.for_mxnet(FLOAT32 if stays else dtype))
+def keep_fp32(*blocks: Block) -> None:
+    """Has these Blocks compute, and keep their parameters, in float32 at every level.
+
+    It works before or after `init` and `hybridize`. Call it before `prepare`, which rounds.
+
+    Args:
+        *blocks: Any Gluon Blocks, such as the layers that `amp.verify` names.
+
+    Example:
+        amp.keep_fp32(net.features[0], net.output)
+    """
+    for block in blocks:
+        preparing.require_block(block)
+    preparing.keep(blocks)

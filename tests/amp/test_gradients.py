@@ -121,7 +121,7 @@ def test_a_wrong_shape_names_the_layer(dtype, hybrid):
     net.hybridize(hybrid)
     amp.init(dtype)
     net(exact(SHAPE))
-    with pytest.raises(mx.MXNetError, match=r"(?i)conv.*\(6, ?4, ?1, ?1\)|\[6,4,1,1\]"):
+    with pytest.raises(mx.MXNetError, match=r"(?i)conv.*\(6, 4, 1, 1\)|[\[(]6,4,1,1"):
         net(exact((4, 4, 8, 8))).wait_to_read()
 
 

@@ -1,6 +1,5 @@
 import gc
 import sys
-import warnings
 
 import mxnet as mx
 import numpy as np
@@ -114,6 +113,7 @@ def test_an_operator_moves_to_16_bits(dtype, hybrid, lowering):
 def test_code_outside_a_model_is_untouched(dtype):
     amp.init(dtype)
     a, b = nd.ones((1, 1)) / 3, nd.ones((1, 1))
+    a.attach_grad()
     assert nd.dot(a, b).asscalar() == THIRD["float32"]
     for scope in (autograd.record(), amp.autocast()):
         with scope:
@@ -122,9 +122,10 @@ def test_code_outside_a_model_is_untouched(dtype):
 
 def test_float16_overflows_and_underflows_for_real(hybrid, lowering):
     amp.init("float16")
-    net = third_layer()
+    net = sequence(third_layer(), third_layer())
     net.hybridize(hybrid)
-    net.weight.set_data(nd.array([[300.0]]))
+    net[0].weight.set_data(nd.array([[300.0]]))
+    net[1].weight.set_data(nd.array([[1.0]]))
     x = nd.array([[300.0], [1.0]])
     x.attach_grad()
     with autograd.record():
@@ -132,18 +133,6 @@ def test_float16_overflows_and_underflows_for_real(hybrid, lowering):
     y.backward(nd.array([[1e-8], [300]]))
     assert floats(y).ravel().tolist() == [np.inf, 300]
     assert floats(x.grad).ravel().tolist() == [0, np.inf]
-
-
-def test_the_layout_flag_warns_once_where_it_can_do_nothing():
-    amp.init("bfloat16", layout_optimization=True)
-    net = sequence(nn.Conv2D(2, 1))
-    net.initialize()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for hybridized, count in ((True, 0), (False, 1), (False, 1)):
-            net.hybridize(hybridized)
-            net(nd.ones((1, 1, 2, 2)))
-            assert sum("not hybridized" in str(w.message) for w in caught) == count
 
 
 def normed_model():

@@ -7,7 +7,7 @@ from mxnet import gluon, nd
 
 from gluon_mp import amp
 from tests.amp.test_init import THIRD, result_of, third_layer
-from tests.support import Model
+from tests.support import Model, half
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def dtype_of_result(dtype, hybrid, lowering):
 
 def ones(F, x):
     """Ones in 16 bits."""
-    return F.dot(x, x)
+    return half(F, x)
 
 
 def test_autocast_turns_casting_off_and_on_again(dtype_of_result):

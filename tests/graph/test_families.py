@@ -9,7 +9,7 @@ import pytest
 from gluon_mp import amp
 from gluon_mp._graph import symbols
 from gluon_mp._graph.compiler import Lowering, Target, lower, plan
-from gluon_mp._graph.graph import CAST, VARIABLE, Source
+from gluon_mp._graph.graph import CAST, VARIABLE, Role, Source
 from gluon_mp._graph.verifier import run_passes
 from gluon_mp._native import loader, machine
 from gluon_mp._policy.levels import make_policy
@@ -75,13 +75,18 @@ def sources_of(symbol, shape):
     arguments, _, statistics = symbol.infer_shape(data=shape)
     names = symbol.list_arguments() + symbol.list_auxiliary_states()
     return {
-        name: Source("float32", shape, name != "data", name != "data" and i < len(arguments))
+        name: Source(
+            "float32",
+            shape,
+            Role.INPUT if name == "data" else Role.WEIGHT,
+            name != "data" and i < len(arguments),
+        )
         for i, (name, shape) in enumerate(zip(names, arguments + statistics, strict=True))
     }
 
 
 def gpu_graph(symbol, shape):
-    setting = Setting(make_policy("float16", channels_last=True), on_gpu=True)
+    setting = Setting(make_policy("float16", channels_last=True), on_gpu=True, has_wide_sums=False)
     graph, _ = symbols.read(symbol, sources_of(symbol, shape))
     return lower(plan(graph, Target(setting, Lowering.GPU, True, True)), Lowering.GPU)
 

@@ -18,8 +18,9 @@ from tests.support import (
     error,
     exact,
     floats,
+    half,
+    hidden,
     initialize,
-    sequence,
     step,
     under_amp,
 )
@@ -91,13 +92,23 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_matches_fp32(case, dtype, engine):
     make, shape = CASES[case]
-    check(make(), [shape], dtype, roundings=1)
+    check(hidden(make()), [shape], dtype, roundings=1)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_last_layer_gives_its_float32_sums(case, engine):
+    make, shape = CASES[case]
+    net, x = make(), exact(shape)
+    expected = step(initialize(net, x), [x])
+    actual = under_amp(net, [x], "bfloat16")
+    assert_close(actual, expected, "bfloat16", roundings=1)
+    assert error(actual["output 0"], expected["output 0"]) < 2e-5
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_matches_the_portable_lowering(case, dtype, monkeypatch):
     make, shape = CASES[case]
-    net, x = make(), exact(shape)
+    net, x = hidden(make()), exact(shape)
     native = under_amp(initialize(net, x), [x], dtype)
     monkeypatch.setenv("GLUON_MP_NATIVE", "0")
     assert_close(native, under_amp(net, [x], dtype), dtype, roundings=0.25)
@@ -119,7 +130,7 @@ def test_the_chosen_engine_is_the_one_that_runs(case, engine):
     # By default the engine depends on the CPU, and on whether oneDNN has a fast kernel for a shape.
     expected = {"widening": "gemm", "paired": "gemm-bf16", "default": ""}.get(engine, engine)
     make, shape = CASES[case]
-    net, x = make(), exact(shape)
+    net, x = hidden(make()), exact(shape)
     initialize(net, x)
     with program.timed_layers() as timings:
         under_amp(net, [x], "bfloat16")
@@ -188,12 +199,12 @@ def test_a_16_bit_weight_may_be_a_view_or_a_result(op, made_by, dtype, engine):
 def test_matrix_products(op, leading, transpose_a, transpose_b, dtype, engine):
     a, b = (13, 21)[:: -1 if transpose_a else 1], (21, 18)[:: -1 if transpose_b else 1]
     turns = {"transpose_a": transpose_a, "transpose_b": transpose_b}
-    net = Model(lambda F, x, y: getattr(F, op)(x, y, **turns))
+    net = Model(lambda F, x, y: getattr(F, op)(half(F, x), half(F, y), **turns))
     check(net, [leading + a, leading + b], dtype, roundings=1)
 
 
 def test_a_batch_of_long_transposed_products(dtype, engine):
-    net = Model(lambda F, x, y: F.batch_dot(x, y, transpose_a=True))
+    net = Model(lambda F, x, y: half(F, F.batch_dot(half(F, x), half(F, y), transpose_a=True)))
     check(net, [(3, 2048, 8), (3, 2048, 4)], dtype, roundings=1)
 
 
@@ -201,7 +212,7 @@ def test_a_batch_of_long_transposed_products(dtype, engine):
 def test_inference_folds_batch_norm_and_follows_its_changes(case, dtype, engine):
     make, shape = CASES[case]
     norm = nn.BatchNorm()
-    net = Model(lambda F, x, a, b, n: F.relu(n(a(x)) + b(x)), make(), make(), norm)
+    net = Model(lambda F, x, a, b, n: half(F, F.relu(n(a(x)) + b(x))), make(), make(), norm)
     x = exact(shape)
     initialize(net, x)
     variance = norm.running_var.data().copy()
@@ -226,4 +237,4 @@ def test_random_convolutions(data):
     size = np.multiply(np.subtract(kernel, 1), dilation) + pair(1, 9)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLUON_MP_ENGINE", data.draw(st.sampled_from(ENGINES)))
-        check(sequence(layer), [(number(2, 3), groups * number(1, 20), *size)], "bfloat16", 1)
+        check(hidden(layer), [(number(2, 3), groups * number(1, 20), *size)], "bfloat16", 1)

@@ -7,8 +7,7 @@ from mxnet import gluon, nd
 
 import gluon_mp
 from gluon_mp import _dtypes, _warnings
-from gluon_mp._runtime import half_parameters
-from gluon_mp._runtime.patches import Patches
+from gluon_mp._runtime import patch_table
 
 CONTEXTS = [mx.cpu(0), mx.cpu(1)]
 SHAPE = (4, 2, 3, 3)
@@ -17,10 +16,9 @@ VALUES = np.random.default_rng(0).normal(size=SHAPE).astype(np.float32)
 
 @pytest.fixture(autouse=True)
 def hooks():
-    patches = Patches()
-    half_parameters.install(patches)
-    yield patches
-    patches.undo()
+    held = patch_table.hold(*patch_table.MIXED)
+    yield held
+    held.release()
 
 
 def parameter(dtype="float32", shape=SHAPE, ctx=CONTEXTS, init=None, **options):

@@ -151,7 +151,6 @@ GMP_EXPORT int _opCallInferType(Callback, const char* const* keys, const char* c
   return guarded([&] {
     const auto program = Dict{keys, values, size}.program();
     for (i64 output : program->outputs) *out_dtypes++ = program->dtype_of(output);
-    if (program->ticket) *out_dtypes = kF32;
   });
 }
 

@@ -95,3 +95,6 @@ EMULATED Floats dot(Floats sum, Words a, Words b) {
 #define _mm512_cvtne2ps_pbh(high, low) \
   emulated::to_bfloat16(emulated::Words(high), emulated::Words(low))
 #define _mm512_dpbf16_ps(sum, a, b) emulated::dot(sum, emulated::Words(a), emulated::Words(b))
+
+// No register holds such a vector. The script forbids the fusing that this barrier is to prevent.
+#define asm(...) (void)0

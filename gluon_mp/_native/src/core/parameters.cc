@@ -21,25 +21,14 @@ std::mutex mutex;
 auto& buffers = *new std::unordered_map<const void*, Buffer>;
 std::atomic<i64> casts{0};
 
-// Inside `mx.engine.bulk`, a write does not reach the version until the whole bulk has run, so a
-// sample of the values is mixed in.
-uint64_t stamp_of(const Tensor& weight) {
-  const i64 size = weight.size(), step = size / 16 + 1;
-  uint64_t stamp = weight.version;
-  for (i64 i = 0; i < size; i += step) {
-    uint32_t bits = 0;
-    std::memcpy(&bits, weight.data + i * width(weight.dtype), width(weight.dtype));
-    stamp = stamp * 0x100000001b3 + bits;
-  }
-  return stamp;
-}
-
 }  // namespace
 
 Tensor cached_weight(const Tensor& weight, const std::string& layout,
                      const std::function<Tensor()>& make) {
   const std::string key = layout + describe(weight.shape);
-  const uint64_t stamp = stamp_of(weight);
+  // Only a copy that MXNet has made for this call has never been written by its engine.
+  const uint64_t stamp = weight.version;
+  if (!stamp) return ++casts, make();
   {
     std::lock_guard lock(mutex);
     if (auto found = buffers.find(weight.data); found != buffers.end()) {
@@ -52,7 +41,8 @@ Tensor cached_weight(const Tensor& weight, const std::string& layout,
   Tensor made = make();
   ++casts;
   std::lock_guard lock(mutex);
-  if (auto found = buffers.find(weight.data); found != buffers.end()) {
+  if (auto found = buffers.find(weight.data);
+      found != buffers.end() && found->second.stamp == stamp) {
     auto& layouts = found->second.layouts;
     if (layouts.size() >= kLayoutsPerWeight) layouts.clear();
     layouts[key] = made;
@@ -69,6 +59,7 @@ bool accumulates(const void* gradient) {
 GMP_EXPORT void gmp_register_buffer(const void* data, int accumulates) {
   std::lock_guard lock(mutex);
   ++buffers[data].registrations;
+  buffers[data].layouts.clear();
   buffers[data].accumulates = accumulates;
 }
 

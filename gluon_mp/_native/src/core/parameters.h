@@ -6,7 +6,8 @@
 
 namespace gmp {
 
-// The result of `make`, kept until the weight changes. Only registered weights are kept.
+// The result of `make`, kept until the engine counts another write to the weight. Only registered
+// weights are kept.
 Tensor cached_weight(const Tensor& weight, const std::string& layout,
                      const std::function<Tensor()>& make);
 

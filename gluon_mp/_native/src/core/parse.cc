@@ -26,7 +26,6 @@ std::shared_ptr<const Program> parse_lines(const std::string& text) {
                   header.list("outputs"),
                   header.list("mutated"),
                   header.list("trainable"),
-                  header.flag("ticket"),
                   header.flag("random"),
                   {},
                   {}};

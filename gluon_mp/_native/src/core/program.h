@@ -20,14 +20,13 @@ struct Program {
   Shape outputs;
   Shape mutated;    // inputs that are written to
   Shape trainable;  // inputs whose gradient is wanted
-  bool ticket;      // a last output identifies the run, so that later programs can post to it
   bool random;      // it draws a seed from MXNet's generator
   std::vector<Instruction> instructions;
   Shape steps;  // for each value after the inputs, the instruction that makes it
 
   // Lines of `key=value` words: the header, then an instruction a line. See program.py.
   static std::shared_ptr<const Program> parse(const std::string& text);
-  size_t output_count() const { return outputs.size() + ticket; }
+  size_t output_count() const { return outputs.size(); }
   size_t step_of(i64 value) const { return steps.at(value - input_count); }
   int dtype_of(i64 value) const {
     const Instruction& maker = instructions[step_of(value)];
@@ -39,18 +38,14 @@ struct Program {
 class Run {
  public:
   Run(std::shared_ptr<const Program> program, const std::vector<Shape>& input_shapes);
-  ~Run();
 
   const Program& program() const { return *program_; }
   const Shape& input_shape(size_t i) const { return values_[i].tensor.shape; }
-  Shape output_shape(size_t i) const;
+  const Shape& output_shape(size_t i) const { return values_[program_->outputs[i]].tensor.shape; }
 
   void forward(const Tensors& inputs, const Tensors& outputs, uint64_t seed);
   void backward(const Tensors& output_gradients, const Tensors& inputs, const Tensors& outputs,
                 const Tensors& input_gradients);
-
-  // Adds to the gradient of the first output of the run that wrote `ticket`.
-  static void post(uint64_t ticket, const Tensor& gradient);
 
  private:
   struct Value {
@@ -77,8 +72,6 @@ class Run {
   std::vector<std::unique_ptr<Operation>> layers_;
   std::vector<Value> values_;
   bool spent_ = false;  // a backward pass has freed the kept values
-  uint64_t ticket_ = 0;
-  Tensors posted_;
 };
 
 }  // namespace gmp

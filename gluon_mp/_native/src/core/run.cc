@@ -1,5 +1,3 @@
-#include <mutex>
-#include <unordered_map>
 #include <utility>
 
 #include "core/parameters.h"
@@ -8,10 +6,6 @@
 
 namespace gmp {
 namespace {
-
-std::mutex tickets_mutex;
-auto& tickets = *new std::unordered_map<uint64_t, Run*>;
-uint64_t last_ticket = 0;
 
 void drop(Tensor& tensor) {
   tensor.data = nullptr;
@@ -70,16 +64,6 @@ Run::Run(std::shared_ptr<const Program> program, const std::vector<Shape>& input
     }
   }
   plan();
-}
-
-Run::~Run() {
-  std::lock_guard lock(tickets_mutex);
-  tickets.erase(ticket_);
-}
-
-Shape Run::output_shape(size_t i) const {
-  if (i == program_->outputs.size()) return {sizeof ticket_ / sizeof(float)};
-  return values_[program_->outputs[i]].tensor.shape;
 }
 
 // Decides which values stay in memory between the passes. Views and cheap results do not: their
@@ -141,8 +125,7 @@ void Run::compute(size_t step, const Tensors& destinations) {
 void Run::evaluate(const Tensors& outputs) {
   const size_t first = program_->input_count;
   Tensors destinations(values_.size());
-  for (size_t i = 0; i < std::min(outputs.size(), program_->outputs.size()); ++i)
-    destinations[program_->outputs[i]] = outputs[i];
+  for (size_t i = 0; i < outputs.size(); ++i) destinations[program_->outputs[i]] = outputs[i];
   for (size_t step = 0; step < layers_.size(); ++step) {
     compute(step, destinations);
     for (i64 input : program_->instructions[step].inputs) {
@@ -164,21 +147,6 @@ void Run::forward(const Tensors& inputs, const Tensors& outputs, uint64_t seed) 
   }
   for (size_t i = inputs.size(); i < values_.size(); ++i) drop(values_[i].tensor);
   evaluate(outputs);
-  if (program_->ticket) {
-    std::lock_guard lock(tickets_mutex);
-    if (!ticket_) tickets[ticket_ = ++last_ticket] = this;
-    std::memcpy(outputs.back().data, &ticket_, sizeof ticket_);
-  }
-}
-
-void Run::post(uint64_t ticket, const Tensor& gradient) {
-  std::lock_guard lock(tickets_mutex);
-  const auto found = tickets.find(ticket);
-  // The producer's graph was freed by an earlier backward pass: the gradient ends here.
-  if (found == tickets.end()) return;
-  Tensor own = gradient;
-  if (!own.owner) copy(gradient, {own = Tensor::empty(gradient.shape, gradient.dtype)});
-  found->second->posted_.push_back(own);
 }
 
 void Run::restore(i64 value) {
@@ -220,11 +188,6 @@ void Run::backward(const Tensors& output_gradients, const Tensors& inputs, const
   }
   if (spent_) evaluate({});  // retain_graph=True: the values are made again, not kept in case
   spent_ = true;
-  {
-    std::lock_guard lock(tickets_mutex);
-    for (const Tensor& gradient : std::exchange(posted_, {}))
-      give_gradient(values_[program_->outputs[0]], gradient);
-  }
   for (size_t i = 0; i < program_->outputs.size(); ++i) {
     Value& value = values_[program_->outputs[i]];
     value.tensor = outputs[i];

@@ -5,7 +5,7 @@ namespace gmp {
 Tensor through_relu(const Bounds& relu, const Tensor& result, const Tensor& gradient) {
   const bool in_place = gradient.owner.use_count() == 1;
   const Tensor passed = in_place ? gradient : Tensor::empty(gradient.shape, gradient.dtype);
-  with_half(gradient.dtype, [&](auto tag) {
+  with_type(gradient.dtype, [&](auto tag) {
     using T = decltype(tag);
     ChannelRows<T>({gradient.size(), 1})
         .each([relu, y = result.as<T>(), dy = gradient.as<T>(), to = passed.as<T>()](i64 at, i64,
@@ -18,7 +18,7 @@ Tensor through_relu(const Bounds& relu, const Tensor& result, const Tensor& grad
 
 void sum_rows(const Tensor& matrix, const Target& to) {
   if (!to) return;
-  with_half(matrix.dtype, [&](auto tag) {
+  with_type(matrix.dtype, [&](auto tag) {
     const auto sums =
         ChannelRows<decltype(tag)>(matrix.shape)
             .template sums<1>([x = matrix.as<decltype(tag)>()](i64 at, i64, i64 m, auto add) {

@@ -103,7 +103,7 @@ Tensor through_relu(const Bounds& relu, const Tensor& result, const Tensor& grad
 // Writes the sum of a matrix's rows.
 void sum_rows(const Tensor& matrix, const Target& to);
 
-// A bias as the 16-bit operator sees it.
+// A bias with the precision of the result that it is added to.
 inline std::vector<float> rounded_bias(const Tensor& bias, int dtype) {
   return floats_of(converted(bias, dtype));
 }

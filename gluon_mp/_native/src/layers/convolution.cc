@@ -1,6 +1,4 @@
 // Convolution and transposed convolution, with what inference can fold into them.
-#include <string_view>
-
 #include "core/parameters.h"
 #include "layers/channels.h"
 #include "math/products.h"
@@ -78,14 +76,15 @@ class Convolution : public Layer {
   const char* kernel() const override { return convolver_ ? convolver_->name() : ""; }
 
   void forward(const Tensors& in, const Tensor& out) override {
-    convolver_ = make_convolver(shape_, out.dtype, use());
+    const int dtype = in[0].dtype;
+    convolver_ = make_convolver(shape_, dtype, out.dtype == dtype ? use() : Use::kWideResult);
     std::vector<float> bias, scale;
     if (has_bias_) bias = rounded_bias(in[2], out.dtype);
     if (has_norm_) fold_norm(&in[2 + has_bias_], bias, scale);
-    const std::string_view scale_bytes(reinterpret_cast<char*>(scale.data()),
-                                       scale.size() * sizeof(float));
-    const Shape variant{out.dtype, merged_, i64(std::hash<std::string_view>()(scale_bytes))};
-    packed_ = cached_weight(in[1], convolver_->layout() + describe(variant), [&] {
+    const std::string variant =
+        describe({dtype, merged_}) +
+        std::string(reinterpret_cast<char*>(scale.data()), scale.size() * sizeof(float));
+    packed_ = cached_weight(in[1], convolver_->layout() + variant, [&] {
       return convolver_->pack(has_norm_ || merged_ > 1 ? expanded(in[1], scale) : in[1]);
     });
     const Epilogue epilogue{bias.empty() ? nullptr : bias.data(),
@@ -100,8 +99,9 @@ class Convolution : public Layer {
 
   void backward(const Tensors& in, const Tensor& out, const Tensor& gradient,
                 Gradients& gradients) override {
-    const Tensor dy = bounds_ ? through_relu(bounds_, out, gradient) : gradient;
-    if (has_bias_) sum_rows(dy, gradients.target(2));
+    const Tensor passed = bounds_ ? through_relu(bounds_, out, gradient) : gradient;
+    if (has_bias_) sum_rows(passed, gradients.target(2));
+    const Tensor dy = converted(passed, in[0].dtype);
     if (const Target dw = gradients.target(1)) {
       const Target wide = merged_ > 1 ? Target{Tensor::empty(expanded_shape())} : dw;
       convolver_->backward_weight(transposed_ ? dy : in[0], transposed_ ? in[0] : dy, wide);

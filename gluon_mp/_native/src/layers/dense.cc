@@ -28,8 +28,9 @@ class Dense : public Layer {
   const char* kernel() const override { return kernel_; }
 
   void forward(const Tensors& in, const Tensor& out) override {
-    weight_ = in[1].dtype == out.dtype ? in[1] : cached_weight(in[1], describe({out.dtype}), [&] {
-      return converted(in[1], out.dtype);
+    const int dtype = in[0].dtype;
+    weight_ = in[1].dtype == dtype ? in[1] : cached_weight(in[1], describe({dtype}), [&] {
+      return converted(in[1], dtype);
     });
     const std::vector<float> bias =
         in.size() > 2 ? rounded_bias(in[2], out.dtype) : std::vector<float>();
@@ -40,8 +41,9 @@ class Dense : public Layer {
 
   void backward(const Tensors& in, const Tensor& out, const Tensor& gradient,
                 Gradients& gradients) override {
-    const Matrices dy{bounds_ ? through_relu(bounds_, out, gradient) : gradient};
-    sum_rows(dy.tensor, gradients.target(2));
+    const Tensor passed = bounds_ ? through_relu(bounds_, out, gradient) : gradient;
+    sum_rows(passed, gradients.target(2));
+    const Matrices dy{converted(passed, in[0].dtype)};
     if (const Target dw = gradients.target(1))
       matmul({1, units_, inputs_, rows_}, dy.t(), {in[0]}, dw.tensor, Epilogue::into(dw));
     if (const Target dx = gradients.target(0))
@@ -83,7 +85,7 @@ class BatchDot : public Layer {
 
   void backward(const Tensors& in, const Tensor&, const Tensor& gradient,
                 Gradients& gradients) override {
-    const Matrices a{in[0], turn_a_}, b{in[1], turn_b_}, dc{gradient};
+    const Matrices a{in[0], turn_a_}, b{in[1], turn_b_}, dc{converted(gradient, in[0].dtype)};
     write({s_.batch, s_.m, s_.k, s_.n}, dc, b.t(), turn_a_, gradients.target(0));
     write({s_.batch, s_.k, s_.n, s_.m}, a.t(), dc, turn_b_, gradients.target(1));
   }

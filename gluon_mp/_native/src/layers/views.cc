@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "core/program.h"
+#include "core/layer.h"
 
 namespace gmp {
 namespace {
@@ -31,20 +31,8 @@ class Reshape : public View {
   }
 };
 
-// A second use of an eager 16-bit result. MXNet would sum the two gradients with a stock kernel,
-// which on most CPUs is a hundred times slower, so this one goes straight to the producer, whose
-// ticket is the second input. The ticket's own gradient only orders the two backward passes.
-class Tap : public View {
- public:
-  using View::View;
-  void backward(const Tensors& in, const Tensor&, const Tensor& gradient, Gradients&) override {
-    Run::post(read<uint64_t>(in[1].data), gradient);
-  }
-};
-
 const Register<View> identity("identity");
 const Register<Reshape> reshape("reshape");
-const Register<Tap> tap("tap");
 
 }  // namespace
 

@@ -272,8 +272,10 @@ void correlate(const Windows& windows, const Tensor& x, const Tensor& dy, const 
 void depthwise(const Windows& windows, const Tensor& in, const Tensor& weight, const Tensor& out,
                const Epilogue& epilogue) {
   if (windows.count() == 0) return;
-  with_half(in.dtype,
-            [&](auto tag) { convolve<decltype(tag)>(windows, in, weight, out, epilogue); });
+  with_type(out.dtype, [&](auto tag) {
+    convolve<decltype(tag)>(windows, converted(in, out.dtype), converted(weight, out.dtype), out,
+                            epilogue);
+  });
 }
 
 void depthwise_weight_gradient(const Windows& windows, const Tensor& x, const Tensor& dy,

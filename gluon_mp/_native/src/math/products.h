@@ -40,7 +40,8 @@ class Convolver {
 };
 
 // What will be asked of a convolver. A transposed convolution gives `backward_data` its bias.
-enum class Use { kAllPasses, kForwardOnly, kBiasedTranspose };
+// A wide result is the fp32 sums themselves, which oneDNN's bfloat16 kernels would round.
+enum class Use { kAllPasses, kForwardOnly, kBiasedTranspose, kWideResult };
 std::unique_ptr<Convolver> make_convolver(const ConvShape& shape, int dtype, Use use);
 
 // Whether a convolver's passes, on made-up values, fit each other exactly. See agreement.cc.

@@ -66,7 +66,7 @@ struct Slot {
 // Keeps a product out of a fused multiply-add. Where two products cancel, MXNet gets zero, while
 // fusing would leave a rounding error that Adam and RMSProp magnify into a step.
 GMP_INLINE Vec unfused(Vec product) {
-  if (kHasFma) asm("" : "+vm"(product));
+  if (kHasFma) asm("" : "+v"(product));
   return product;
 }
 

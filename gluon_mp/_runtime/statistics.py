@@ -1,7 +1,5 @@
 """Keeps running statistics as they were before a forward pass, in case its step is skipped."""
 
-import itertools
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -10,9 +8,10 @@ from mxnet import autograd, nd
 from mxnet.gluon import Parameter
 
 from .._dtypes import FLOAT32, FLOATS
-from .._mxnet.arrays import dtype_of, invoke
+from .._mxnet.arrays import dtype_of, invoke, unrecorded
 from .._mxnet.buffers import classic, is_buffer, is_constant, storage
-from .._runtime.casts import convert
+from .casts import convert
+from .state import runtime
 
 # A SymbolBlock does not mark its statistics. They have one value a channel, unlike frozen weights.
 _MOST_CHANNELS = 1 << 16
@@ -28,7 +27,7 @@ class Owner(Enum):
 
 
 @dataclass
-class _Snapshot:
+class Snapshot:
     arrays: list[nd.NDArray]
     #: Empty for a parameter that is no statistic.
     copies: list[nd.NDArray]
@@ -37,12 +36,8 @@ class _Snapshot:
     held: bool = False
 
 
-_snapshots: "weakref.WeakKeyDictionary[Parameter, _Snapshot]" = weakref.WeakKeyDictionary()
-_clock = itertools.count(1)
-
-
 def now() -> int:
-    return next(_clock)
+    return next(runtime.clock)
 
 
 def before_use(param: Parameter) -> None:
@@ -50,25 +45,22 @@ def before_use(param: Parameter) -> None:
     arrays = storage(param)
     if arrays is None:
         return
-    snapshot = _snapshots.get(param)
+    snapshot = runtime.snapshots.get(param)
     if snapshot is None or snapshot.arrays is not arrays:
         sources = classic(arrays) if _is_statistic(param, arrays[0]) else []
         copies = [nd.empty(x.shape, x.context, x.dtype) for x in sources]
-        snapshot = _snapshots[param] = _Snapshot(arrays, copies)
+        snapshot = runtime.snapshots[param] = Snapshot(arrays, copies)
     if snapshot.held or not snapshot.copies:
         return
-    recording = autograd.set_recording(False)
-    try:
+    with unrecorded():
         for array, copy in zip(classic(arrays), snapshot.copies, strict=True):
             invoke("_copyto", [array], copy)
-    finally:
-        autograd.set_recording(recording)
     snapshot.taken_at, snapshot.held = now(), True
 
 
 def forget(param: Parameter) -> None:
     """Called when a parameter is given a value, which no skipped step may take back."""
-    _snapshots.pop(param, None)
+    runtime.snapshots.pop(param, None)
 
 
 def _is_statistic(param: Parameter, array: nd.NDArray) -> bool:
@@ -79,7 +71,7 @@ def _is_statistic(param: Parameter, array: nd.NDArray) -> bool:
 
 def settle(skipped: bool, since: int, owner_of: Callable[[Parameter], Owner]) -> None:
     """Ends a step of the trainer whose step before was at `since`."""
-    for param, snapshot in list(_snapshots.items()):
+    for param, snapshot in list(runtime.snapshots.items()):
         if snapshot.taken_at <= since or snapshot.arrays is not storage(param):
             continue
         owner = owner_of(param)
@@ -88,7 +80,7 @@ def settle(skipped: bool, since: int, owner_of: Callable[[Parameter], Owner]) ->
         snapshot.held &= owner is Owner.OTHER_ACCUMULATING
 
 
-def _restore(snapshot: _Snapshot, only_damage: bool) -> None:
+def _restore(snapshot: Snapshot, only_damage: bool) -> None:
     with autograd.pause():
         for array, copy in zip(classic(snapshot.arrays), snapshot.copies, strict=True):
             if only_damage:

@@ -1,0 +1,132 @@
+"""One pass of a model, and how far it lies from float32's."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from mxnet import autograd, nd
+from mxnet.gluon import Block
+
+from .._dtypes import FLOAT32, FLOATS
+from .._mxnet import buffers
+from .._mxnet.arrays import dtype_of
+from .._runtime import loss_heads
+from .._runtime.casts import array, asnumpy, convert
+from .._runtime.known import wants_gradient
+from .._runtime.nesting import arrays_in
+from .trials import detached
+
+#: A gradient's cosine may fall short of 1 by this many tolerances, and its length be off by twice
+#: as many. A ReLU that a rounding flips changes a gradient far more than it does an output.
+DIRECTION, LENGTH = 5, 10
+#: A gradient that float32's own last bits move by this share is noise.
+_NOISE = 0.05
+
+
+class Pass(NamedTuple):
+    outputs: dict[str, np.ndarray]
+    gradients: dict[str, np.ndarray]
+
+    def has_finite_gradients(self) -> bool:
+        return all(np.isfinite(values).all() for values in self.gradients.values())
+
+
+class Finding(NamedTuple):
+    name: str
+    text: str
+    #: Its error as a share of what the tolerance allows: over 1 is too much.
+    excess: float
+
+
+def run_pass(
+    net: Block, inputs: Sequence[Any], loss: Callable[[Any], Any] | None, scale: float
+) -> Pass:
+    """Without a loss, the gradients are those of a fixed random direction in the outputs."""
+    with autograd.record():
+        returned = net(*detached(inputs))
+        outputs = arrays_in(returned)
+        heads = outputs if loss is None else arrays_in(given := loss(returned))
+    if not outputs:
+        raise TypeError(f"the model returned {type(returned).__name__}, and no array to compare")
+    if not heads:
+        raise TypeError(f"loss must return an NDArray, but it returned {type(given).__name__}")
+    found = Pass({f"output {i}": _floats(y) for i, y in enumerate(outputs)}, {})
+    heads = [y for y in heads if dtype_of(y) in FLOATS and wants_gradient(y)]
+    if heads:
+        draw = np.random.default_rng(0).standard_normal
+        slopes = [
+            np.ones(y.shape) if loss else draw(y.shape) / math.sqrt(y.size or 1) for y in heads
+        ]
+        given_heads = [
+            array(slope * scale, dtype_of(y), y.context).reshape(y.shape)
+            for slope, y in zip(slopes, heads, strict=True)
+        ]
+        with loss_heads.scaled_by(scale):
+            autograd.backward(heads, given_heads)
+        for name, param in net.collect_params().items():
+            if buffers.gradient_list(param):
+                found.gradients[name] = (
+                    np.sum([_floats(g) for g in buffers.grads_of(param)], 0) / scale
+                )
+    return found
+
+
+def _floats(x: nd.NDArray) -> Any:
+    return asnumpy(x).astype(np.float64 if dtype_of(x) not in FLOATS else np.float32)
+
+
+def nudge(net: Block) -> None:
+    """Changes the last few bits of every float32 weight, to show what float32 itself cannot pin."""
+    generator = np.random.default_rng(0)
+    for param in net.collect_params().values():
+        for weight in buffers.weights_of(param) if buffers.gradient_list(param) else ():
+            if dtype_of(weight) == FLOAT32 and weight.stype == "default":
+                signs = generator.integers(-1, 2, weight.shape, np.int8)
+                weight *= 1 + convert(array(signs, ctx=weight.context), FLOAT32) * 2.0**-22
+
+
+def _length(values: np.ndarray) -> float:
+    return math.sqrt(np.square(values, dtype=np.float64).sum())
+
+
+def _error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The relative L2 error. What is not finite in float32 has to be the same."""
+    if actual.shape != expected.shape:
+        return math.inf
+    finite = np.isfinite(expected)
+    if not np.array_equal(finite, np.isfinite(actual)):
+        return math.inf
+    distance = _length(actual[finite] - expected[finite])
+    return distance and distance / (_length(expected[finite]) or 1.0)
+
+
+def noisy_gradients(expected: Pass, control: Pass) -> set[str]:
+    return {
+        name
+        for name, values in expected.gradients.items()
+        if not values.any()
+        or not _error(control.gradients[name], values) < _NOISE
+        or not np.isfinite(values).all()
+    }
+
+
+def compare(actual: Pass, expected: Pass, noisy: set[str], tolerance: float) -> list[Finding]:
+    """A finding for each output and each gradient, the worst first."""
+    findings = []
+    for name, values in expected.outputs.items():
+        error = _error(actual.outputs.get(name, np.zeros(0)), values)
+        findings.append(Finding(name, f"relative error {error:.2g}", error / tolerance))
+    for name, values in expected.gradients.items():
+        got = actual.gradients[name]
+        if not np.isfinite(got).all() and np.isfinite(values).all():
+            findings.append(Finding(name, "gradient is not finite", math.inf))
+        elif name not in noisy:
+            ratio = _length(got) / _length(values)
+            along = float(np.multiply(got, values, dtype=np.float64).sum())
+            cosine = ratio and along / (ratio * _length(values) ** 2)
+            excess = max((1 - cosine) / DIRECTION, abs(ratio - 1) / LENGTH) / tolerance
+            findings.append(
+                Finding(name, f"gradient cosine {cosine:.3f}, length x{ratio:.3f}", excess)
+            )
+    return sorted(findings, key=lambda finding: -finding.excess)

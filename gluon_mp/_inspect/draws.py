@@ -1,0 +1,116 @@
+"""Gives several runs of a model the same random draws, and leaves every generator as it was."""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import mxnet as mx
+import numpy as np
+from mxnet import nd
+
+from .._dtypes import FLOAT32
+from .._graph.compiler import Lowering
+from .._graph.graph import Casts, Graph, Node, Value, derive
+from .._mxnet.arrays import Call, dtype_of
+from .._policy.fp32_operators import RANDOM
+from .._runtime import scopes
+from .taps import PLAIN_COPY, Listener
+
+Result = TypeVar("Result")
+
+
+def apart(work: Callable[[], Result]) -> Result:
+    """MXNet cannot save a generator's state, but each thread has generators of its own."""
+    context, states = mx.current_context(), (np.random.get_state(), random.getstate())
+    shape, array = mx.util.is_np_shape(), mx.util.is_np_array()
+
+    def run() -> Result:
+        with context, mx.util.np_shape(shape), mx.util.np_array(array):
+            try:
+                return work()
+            finally:
+                nd.waitall()
+
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(run).result()
+    finally:
+        np.random.set_state(states[0])
+        random.setstate(states[1])
+
+
+class SameDraws(scopes.Observer, Listener):
+    """Keeps what the first run draws, and hands it to the later ones.
+
+    A seed would not do: the passes reorder a graph's branches, and the core draws in its own way.
+    """
+
+    wants = RANDOM | {"Dropout", "RNN"}
+
+    def __init__(self) -> None:
+        Listener.__init__(self)
+        self._drawn: dict[Any, np.ndarray] = {}
+        self._seen: Counter[Any] = Counter()
+
+    def start_run(self) -> None:
+        self._seen.clear()
+        np.random.seed(0)
+        random.seed(0)
+        mx.random.seed(0)
+
+    def value(self, values: np.ndarray, **attrs: str) -> np.ndarray:
+        place = attrs["place"], values.shape
+        self._seen[place] += 1
+        return self._drawn.setdefault((place, self._seen[place]), values)
+
+    def rewrite(self, graph: Graph) -> Graph:
+        def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+            # It draws between its layers, where no tap reaches.
+            is_rnn = node.op == "RNN"
+            return (
+                node.but(inputs=inputs, attrs={**node.attrs, "p": "0"}).results if is_rnn else None
+            )
+
+        return graph.rewrite(rule)
+
+    def probe(self, graph: Graph) -> Graph:
+        cast, places = Casts(), iter(range(len(graph.nodes)))
+
+        def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+            if node.op in RANDOM and node.types[0].dtype == FLOAT32 and node.types[0].rank:
+                first, *others = node.but(inputs=inputs).results
+                return [self.tap(first, cast, place=next(places)), *others]
+            if node.op != "Dropout" or not 0 < node.attr("p", 0.5) < 1:
+                return None
+            (x,) = inputs
+            ones = derive(PLAIN_COPY, [derive("ones_like", [cast(x, FLOAT32)])], reps=(1,))
+            drawn = derive("BlockGrad", [derive("Dropout", [ones], **node.attrs)])
+            mask = derive("sign", [self.tap(drawn, cast, place=next(places))])
+            kept = derive("elemwise_mul", [x, cast(mask, x.dtype)])
+            return [derive("_mul_scalar", [kept], scalar=1 / (1 - node.attr("p", 0.5)))]
+
+        return graph.rewrite(rule)
+
+    def graph(self, planned: Graph, lowering: Lowering, run: Callable[[Any], Any]) -> Any:
+        results = run(None)
+        nd.waitall()  # so that the taps of two graphs take their turns
+        return results
+
+    def operator(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        if call.op == "RNN":
+            return run(call._replace(attrs={**call.attrs, "p": "0"}))
+        if call.op == "Dropout":
+            (x,) = call.inputs
+            ones = Call("ones_like", [x.detach()], {}, None, call.is_numpy, False).run()
+            mask = self._replayed(run(call._replace(inputs=[ones], out=None)))
+            return run(call._replace(op="elemwise_mul", inputs=[x, mask], attrs={}))
+        results = run(call)
+        return self._replayed(results) if call.op in RANDOM else results
+
+    def _replayed(self, x: Any) -> Any:
+        if isinstance(x, nd.NDArray) and dtype_of(x) == FLOAT32 and x.size:
+            with mx.autograd.pause():
+                x[...] = self.value(x.asnumpy(), place="eager")
+        return x

@@ -1,0 +1,77 @@
+"""What an executor was bound to."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import mxnet as mx
+import numpy as np
+from mxnet import nd
+
+
+class Bound(NamedTuple):
+    array: nd.NDArray
+    gradient: Any
+    request: str
+
+
+def symbol_of(executor: Any) -> mx.sym.Symbol:
+    return executor._symbol
+
+
+def arrays_of(executor: Any) -> list[Bound]:
+    """For each of the symbol's inputs, arguments and auxiliary states alike."""
+    symbol, requests = executor._symbol, executor._grad_req
+    names = symbol.list_arguments()
+    if not isinstance(requests, Mapping):
+        listed = [requests] * len(names) if isinstance(requests, str) else requests
+        requests = dict(zip(names, listed, strict=True))
+    gradients = executor.grad_arrays or [None] * len(names)
+    found = {
+        name: Bound(array, gradient, "null" if gradient is None else requests.get(name, "null"))
+        for name, array, gradient in zip(names, executor.arg_arrays, gradients, strict=True)
+    }
+    found |= {name: Bound(array, None, "null") for name, array in executor.aux_dict.items()}
+    return [found[name] for name in symbol.list_inputs()]
+
+
+def is_monitored(executor: Any) -> bool:
+    return executor._monitor_callback is not None
+
+
+def spans_devices(executor: Any) -> bool:
+    return bool(executor._group2ctx)
+
+
+def feed(executor: Any, inputs: Mapping[str, Any]) -> None:
+    """Writes the keyword arguments of `forward`, and refuses what stock does."""
+    for name, array in inputs.items():
+        if not isinstance(array, nd.NDArray | np.ndarray):
+            raise ValueError(f"{name} must be an NDArray or a NumPy array, not {type(array)}")
+        if name not in executor.arg_dict:
+            raise TypeError(f"Unknown argument {name}")
+        bound = executor.arg_dict[name]
+        if bound.shape != array.shape:
+            raise ValueError(f"{name} was bound with the shape {bound.shape}, not {array.shape}")
+        bound[:] = array
+
+
+def head_gradients(executor: Any, given: Any, count: int) -> list[Any]:
+    """The `out_grads` of `backward` as a list. It has None for an output that needs none."""
+    if isinstance(given, Mapping):
+        given = [given[name] for name in executor._symbol.list_outputs()]
+    given = [given] if isinstance(given, nd.NDArray) else list(given or ())
+    if not all(isinstance(gradient, nd.NDArray) for gradient in given):
+        raise TypeError("inputs must be NDArray")
+    return [*given, *[None] * count][:count]
+
+
+def updater_of(module: Any) -> Any:
+    return module._updater
+
+
+def set_updater(module: Any, updater: Any) -> None:
+    module._updater = updater
+
+
+def weights_of(module: Any) -> list[nd.NDArray]:
+    return [copies[0] for copies in module._exec_group.param_arrays]

@@ -1,0 +1,59 @@
+"""MXNet's compiled graphs, in a way that bypasses every patch."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import mxnet as mx
+from mxnet import nd
+from mxnet.base import _LIB
+
+_stock_call = nd.CachedOp.__call__
+
+
+def create(
+    symbol: mx.sym.Symbol, flags: Mapping[str, Any], is_bound: Sequence[bool], is_numpy: bool
+) -> nd.CachedOp:
+    """`is_bound` says which inputs are the same arrays from call to call."""
+    flags = {
+        **flags,
+        "data_indices": [i for i, flag in enumerate(is_bound) if not flag],
+        "param_indices": [i for i, flag in enumerate(is_bound) if flag],
+        # A lowered graph has few nodes, and inlining one loses the gradient of an input that is
+        # also an output.
+        "inline_limit": 0,
+    }
+    cached_op = nd.CachedOp(symbol, list(flags.items()))
+    cached_op.is_np_sym = is_numpy
+    return cached_op
+
+
+def is_numpy(cached_op: Any) -> bool:
+    return bool(cached_op.is_np_sym)
+
+
+def set_hook(cached_op: nd.CachedOp, hook: Callable[..., None], sees_inputs: bool) -> None:
+    cached_op._register_op_hook(hook, sees_inputs)
+
+
+def run(
+    cached_op: nd.CachedOp, arrays: Sequence[nd.NDArray], after: Callable[[str, str], None] | None
+) -> list[nd.NDArray]:
+    """`after` is called with the name and the type of each operator, once that has finished."""
+    if after:
+
+        def finished(name: bytes, op: bytes, handle: int) -> None:
+            nd.NDArray(ctypes.c_void_p(handle)).wait_to_read()
+            after(name.decode(), op.decode())
+
+        set_hook(cached_op, finished, False)
+    # The engine counts an array's writes when their whole bulk has run, and the native core tells
+    # a changed weight by that count. So the writes that are open end their bulk here.
+    size = ctypes.c_int()
+    _LIB.MXEngineSetBulkSize(0, ctypes.byref(size))
+    try:
+        results = _stock_call(cached_op, *arrays)
+    finally:
+        if size.value:
+            _LIB.MXEngineSetBulkSize(size.value, ctypes.byref(size))
+    return results if isinstance(results, list) else [results]

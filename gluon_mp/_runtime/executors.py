@@ -1,0 +1,145 @@
+"""Runs an executor's symbol, and so a Module's, on the arrays that stock has bound for it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mxnet import autograd, nd
+
+from .._dtypes import FLOAT16, FLOAT32, HALVES
+from .._graph import exported
+from .._graph.graph import Role
+from .._mxnet import binding
+from .._mxnet.arrays import dtype_of, invoke
+from .._warnings import warn_once
+from . import scopes
+from .casts import convert
+from .compiled import Model, launch
+from .known import Known, wants_gradient
+from .state import runtime
+
+Original = Callable[..., Any]
+_ATTRIBUTE = "_gluon_mp"
+
+
+class _Argument(Known):
+    """Our own handle on a bound array, whose gradient and request nobody else can change."""
+
+    def __init__(self, array: nd.NDArray, role: Role, request: str) -> None:
+        super().__init__(array, is_sparse=False)
+        self._role, self._request = role, request
+
+    def role(self) -> Role:
+        return self._role
+
+    def request(self, mark: bytes) -> str | None:
+        return self._request
+
+
+class _Bound:
+    """What goes with one executor, for as long as that lives."""
+
+    def __init__(self, executor: Any) -> None:
+        self.arguments: list[_Argument] = []
+        #: The results of the last forward pass, if that was ours, and whether it was recorded.
+        self.results: list[nd.NDArray] | None = None
+        self.is_recorded = False
+        symbol, bound = binding.symbol_of(executor), binding.arrays_of(executor)
+        self.model = Model(symbol, flags={"static_alloc": True})
+        self.trains = any(request != "null" for _, _, request in bound)
+        self.obstacle = self._obstacle(executor, bound)
+        if self.obstacle:
+            return
+        parameters = exported.parameters_of(
+            symbol,
+            {n for n, b in zip(symbol.list_inputs(), bound, strict=True) if b.request != "null"},
+        )
+        for name, (array, gradient, request) in zip(symbol.list_inputs(), bound, strict=True):
+            own = array.detach()
+            if request != "null":
+                autograd.mark_variables(own, gradient.detach(), request)
+            fixed = Role.FROZEN if request == "null" else Role.WEIGHT
+            self.arguments.append(
+                _Argument(own, fixed if name in parameters else Role.INPUT, request)
+            )
+
+    @staticmethod
+    def _obstacle(executor: Any, bound: list[binding.Bound]) -> str | None:
+        if not bound:
+            return "has no input"
+        if binding.spans_devices(executor):
+            return "is spread over devices with group2ctx"
+        arrays = (x for array, gradient, _ in bound for x in (array, gradient) if x is not None)
+        return "has sparse arrays" if any(x.stype != "default" for x in arrays) else None
+
+    def run(self, recording: bool, training: bool) -> None:
+        self.results = None
+        runtime.known.update((id(argument.array), argument) for argument in self.arguments)
+        with autograd.record(training) if recording else autograd.pause(training):
+            self.results = launch(self.model, [argument.array for argument in self.arguments])
+        self.is_recorded = recording
+
+    def __del__(self) -> None:
+        for argument in self.arguments:
+            argument.release()
+
+
+def _takes(executor: Any) -> _Bound | None:
+    policy = scopes.casting_policy()
+    if policy is None:
+        return None
+    if _ATTRIBUTE not in vars(executor):
+        setattr(executor, _ATTRIBUTE, _Bound(executor))
+    bound = getattr(executor, _ATTRIBUTE)
+    obstacle = bound.obstacle
+    if binding.is_monitored(executor):
+        obstacle = "has a monitor, which is to see stock's layers,"
+    elif bound.trains and policy.dtype == FLOAT16 and policy.loss_scale not in (None, 1):
+        obstacle = "trains, and has no loss scale as float16 would need,"
+    if obstacle:
+        warn_once(f"a Module or executor that {obstacle} runs as stock's, in float32.")
+        runtime.tally[f"its executor {obstacle.rstrip(',')}"].add("all")
+    return None if obstacle else bound
+
+
+def forward(original: Original, executor: Any, is_train: bool = False, **inputs: Any) -> Any:
+    bound = _takes(executor)
+    if bound is None:
+        if _ATTRIBUTE in vars(executor):
+            getattr(executor, _ATTRIBUTE).results = None
+        return original(executor, is_train, **inputs)
+    binding.feed(executor, inputs)
+    bound.run(bool(is_train) and bound.trains, bool(is_train))
+    with autograd.pause():
+        for result, out in zip(bound.results or (), executor.outputs, strict=True):
+            if dtype_of(out) in HALVES:
+                convert(result, dtype_of(out), out)
+            else:
+                invoke("_copyto", [result], out)
+    return executor.outputs
+
+
+def backward(
+    original: Original, executor: Any, out_grads: Any = None, is_train: bool = True
+) -> None:
+    bound = getattr(executor, _ATTRIBUTE, None)
+    if bound is None or bound.results is None:
+        original(executor, out_grads, is_train)
+        return
+    if not bound.trains:
+        return
+    if not bound.is_recorded:
+        bound.run(recording=True, training=False)
+    given = binding.head_gradients(executor, out_grads, len(bound.results))
+    heads = [
+        (
+            result,
+            convert(gradient.as_in_context(result.context), FLOAT32)
+            if gradient is not None and dtype_of(result) == FLOAT32
+            else gradient,
+        )
+        for result, gradient in zip(bound.results, given, strict=True)
+        if wants_gradient(result)
+    ]
+    if heads:
+        results, gradients = map(list, zip(*heads, strict=True))
+        autograd.backward(results, gradients, retain_graph=True, train_mode=is_train)

@@ -1,0 +1,32 @@
+"""Walks the lists, tuples and dicts that Blocks take and return."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mxnet import nd
+
+
+def arrays_in(item: Any) -> list[nd.NDArray]:
+    if isinstance(item, nd.NDArray):
+        return [item]
+    if isinstance(item, dict | list | tuple):
+        values = item.values() if isinstance(item, dict) else item
+        return [array for value in values for array in arrays_in(value)]
+    return []
+
+
+def map_leaves(function: Callable[[Any], Any], item: Any) -> Any:
+    """`item` with `function` applied to all that its lists, tuples and dicts hold."""
+    if isinstance(item, dict):
+        changed = {key: map_leaves(function, value) for key, value in item.items()}
+        if all(changed[key] is value for key, value in item.items()):
+            return item
+        result = item.copy()
+        result.update(changed)
+        return result
+    if isinstance(item, list | tuple):
+        values = [map_leaves(function, value) for value in item]
+        if all(new is old for new, old in zip(values, item, strict=True)):
+            return item
+        return type(item)(*values) if hasattr(item, "_fields") else type(item)(values)
+    return function(item)

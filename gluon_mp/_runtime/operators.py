@@ -1,0 +1,133 @@
+"""Decides what becomes of each eager call of an operator: stock, a trace, or a launch at once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mxnet import nd
+
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
+from .._graph.demands import FOLLOWS, FROM_INPUTS
+from .._graph.graph import Role
+from .._graph.layers import has_layer
+from .._mxnet import blocks
+from .._mxnet.arrays import NUMPY_BFLOAT16, Call, History, dtype_of, history_of
+from .._mxnet.registry import name_of_handle
+from .._policy.rules import kind_of, why_float32
+from .._policy.table import KINDS, LAYER_PRODUCTS, LOSS_HEADS, PRODUCTS, Kind
+from . import barriers, deferred, immediate, scopes
+from .known import known
+from .nesting import arrays_in
+from .state import runtime
+from .templates import template_of
+
+#: A product of fewer multiplications gains less than a launch costs, and runs as stock's.
+SMALLEST_PRODUCT = 1 << 21
+_TOO_SMALL = "it is an eager product too small to gain"
+
+
+def invoke(
+    original: Callable[..., Any],
+    handle: int,
+    inputs: Sequence[nd.NDArray],
+    keys: list[str],
+    values: list[Any],
+    out: Any,
+    is_numpy: bool,
+    returns_list: bool,
+) -> Any:
+    """Around the function through which every generated operator function calls MXNet."""
+    op, thread = name_of_handle(handle), runtime.thread
+    kind = KINDS.get(op)
+    outs = [] if out is None else arrays_in(out)
+    if outs or kind is Kind.UNTOUCHED or op == "Custom":
+        barriers.before_writing(
+            [*outs, *inputs] if op == "Custom" or kind is Kind.UNTOUCHED else outs
+        )
+    waits = thread.trace is not None and any(map(deferred.is_waiting, inputs))
+    dtypes = {dtype_of(x) for x in (*inputs, *outs) if not (waits and deferred.is_waiting(x))}
+    if "dtype" in keys:
+        values = [BFLOAT16 if is_numpy and str(v) == NUMPY_BFLOAT16 else v for v in values]
+        dtypes.add(str(values[keys.index("dtype")]))
+    has_half = BFLOAT16 in dtypes or FLOAT16 in dtypes
+    policy = runtime.policy
+    narrows = policy is not None and (op in PRODUCTS or op in policy.low_ops)
+    if (waits or has_half or narrows or thread.observer or op in LOSS_HEADS) and op != "_zeros":
+        attrs = {key: str(value) for key, value in zip(keys, values, strict=True)}
+        call = Call(op, inputs, attrs, out, is_numpy, returns_list)
+        if kind is Kind.UNTOUCHED:
+            if BFLOAT16 in dtypes:
+                return immediate.update_in_float32(call)
+        elif scopes.is_inside():
+            return _in_model(call, waits, has_half)
+        # No stock kernel can be trusted with bfloat16, in a model or not. float16 is left to stock
+        # wherever it can run: all but a mixture, and a sum of squares.
+        elif BFLOAT16 in dtypes or (
+            has_half and (op == "dot" or (FLOAT32 in dtypes and kind is Kind.WIDEST))
+        ):
+            return immediate.run(call)
+    return original(handle, inputs, keys, values, out, is_numpy, returns_list)
+
+
+def _in_model(call: Call, waits: bool, has_half: bool) -> Any:
+    thread, policy = runtime.thread, scopes.casting_policy()
+    observer = thread.observer
+    is_wanted = observer is not None and call.op in observer.wants
+    if (
+        call.out is None
+        and call.inputs
+        and has_layer(call.op)
+        and scopes.is_enabled()
+        and not is_wanted
+    ):
+        # Outside Blocks, a program's own 16-bit arrays keep their dtype from operator to operator.
+        starts = has_half and bool(thread.blocks)
+        weights = _weights_in(call) if call.op in PRODUCTS and policy else []
+        if waits or starts or (weights and _gains(call)):
+            template = template_of(deferred.without_broadcast(call))
+            if template and template.can_wait:
+                unknown = [x for x in weights if not known(x)]
+                if results := deferred.defer(template, call.inputs, unknown):
+                    return results if call.returns_list or len(results) > 1 else results[0]
+        elif call.op in PRODUCTS and policy and not has_half and call.op not in policy.low_ops:
+            runtime.tally[why_stock(call, weights)].add(call.op)
+    call = call._replace(inputs=[deferred.real(x) for x in call.inputs])
+    is_listed = policy is not None and call.op in policy.low_ops
+    run = immediate.run if has_half or is_listed or call.op in LOSS_HEADS else Call.run
+    return observer.operator(call, run) if observer else run(call)
+
+
+def why_stock(call: Call, weights: Sequence[nd.NDArray] | None = None) -> str:
+    """Why a call that has gone to MXNet at once is float32."""
+    if why := why_float32(call.op, call.attrs, scopes.setting(on_gpu=False)):
+        return why
+    if call.op not in PRODUCTS:
+        return FOLLOWS
+    return _TOO_SMALL if (_weights_in(call) if weights is None else weights) else FROM_INPUTS
+
+
+def _weights_in(call: Call) -> list[nd.NDArray]:
+    """A product's operands that are a layer's weight, as far as eager code can tell."""
+    running = runtime.thread.blocks
+    found = []
+    for position, x in enumerate(call.inputs[:2]):
+        is_its_weight = position == 1 and call.op in LAYER_PRODUCTS
+        if entry := known(x):
+            role = entry.role()
+            is_weight = role is Role.WEIGHT or (role is Role.FROZEN and is_its_weight)
+        elif deferred.is_waiting(x):
+            is_weight = False
+        elif running:  # a layer may compute its weight, as a spectral norm and an RNN do
+            is_weight = is_its_weight and blocks.has_own_weights(running[-1])
+        else:  # a model without Blocks
+            is_weight = history_of(x) is History.LEAF
+        if is_weight:
+            found.append(x)
+    return found
+
+
+def _gains(call: Call) -> bool:
+    if kind_of(call.op, call.attrs, runtime.policy) is Kind.FP32:
+        return False
+    template = template_of(call)
+    shapes = tuple((known(x) or x).shape for x in call.inputs)
+    return template is not None and template.multiplications(shapes) >= SMALLEST_PRODUCT

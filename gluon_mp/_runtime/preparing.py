@@ -1,0 +1,87 @@
+"""Gives a model's parameters their dtypes, and marks the Blocks that stay float32."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from mxnet.gluon import Block, HybridBlock, Parameter
+
+from .. import _dtypes
+from .._dtypes import FLOAT32, FLOATS, HALVES
+from .._mxnet import blocks, structure
+from .._mxnet.blocks import Purpose
+from .._policy.levels import Policy
+from . import patch_table
+from .casts import asnumpy
+from .state import runtime
+
+#: bfloat16 rounds a value of this size to a multiple of 1/2.
+_LARGE_BIAS = 64
+
+
+def require_block(block: object) -> None:
+    if not isinstance(block, Block):
+        raise TypeError(f"expected a Gluon Block, not {type(block).__name__}")
+
+
+def prepare(block: Block, policy: Policy) -> None:
+    cast_parameters(block, policy.parameter_dtype, policy.keep_norm_fp32)
+
+
+def cast_parameters(block: Block, dtype: str, keep_norms: bool) -> None:
+    require_block(block)
+    for param, purpose in blocks.purposes(block).items():
+        stays = (
+            purpose is Purpose.TABLE
+            or (purpose is Purpose.NORM and keep_norms)
+            or (purpose is Purpose.BIAS and dtype in HALVES and _is_large(param))
+            or blocks.is_kept(param)
+        )
+        _cast(param, FLOAT32 if stays else dtype)
+
+
+def _cast(param: Parameter, dtype: str) -> None:
+    if param.dtype is None or _dtypes.name_of(param.dtype) in FLOATS:
+        with patch_table.hold(*patch_table.MIXED):
+            param.cast(_dtypes.for_mxnet(dtype))
+
+
+def _is_large(bias: Parameter) -> bool:
+    """A bias that holds a target's offset, as a regressor's last does, needs all its bits."""
+    value = structure.value_of(bias)
+    return value is not None and np.abs(asnumpy(value)).max(initial=0) >= _LARGE_BIAS
+
+
+def hold_patches(block: Block, holds: bool = True) -> None:
+    """Has a Block and its parameters keep the patches that they run on, while they live."""
+    hold = patch_table.hold(*patch_table.MIXED) if holds else None
+    for owner in block, *block.collect_params().values():
+        blocks.attach(owner, "patches", hold)
+
+
+def keep(chosen: Iterable[Block]) -> None:
+    """Marks Blocks and their parameters for float32."""
+    for block in chosen:
+        blocks.set_kept(block, True)
+        for param in block.collect_params().values():
+            blocks.set_kept(param, True)
+            _cast(param, FLOAT32)
+    runtime.revision += 1
+
+
+@contextmanager
+def keeping(net: Block, chosen: Sequence[Block]) -> Iterator[None]:
+    """The marks of `keep` for a scope, in which `net` runs on copies of its parameters."""
+    owners = [*blocks.descendants(net), *net.collect_params().values()]
+    before = [blocks.is_kept(owner) for owner in owners]
+    keep(chosen)
+    try:
+        yield
+    finally:
+        for owner, was_kept in zip(owners, before, strict=True):
+            blocks.set_kept(owner, was_kept)
+        # Their graphs hold the marks, and the runtime may be gone before their next call.
+        for block in blocks.descendants(net) if chosen else ():
+            if isinstance(block, HybridBlock):
+                blocks.forget_graph(block)
+                runtime.traced.pop(block, None)

@@ -1,0 +1,91 @@
+"""All that the runtime remembers, in one object."""
+
+import itertools
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from mxnet import Context, nd
+from mxnet.gluon import Block, Parameter
+
+from .._policy.levels import Policy
+from .patches import Hold, Patches
+
+if TYPE_CHECKING:
+    from .compiled import Model
+    from .deferred import Trace
+    from .hybrid import Traced
+    from .known import Known
+    from .scopes import Observer
+    from .statistics import Snapshot
+    from .templates import Template
+
+
+class Thread(threading.local):
+    """The part that each thread has for itself."""
+
+    def __init__(self) -> None:
+        #: The Blocks whose forward is running, outermost first.
+        self.blocks: list[Block] = []
+        #: The open `autocast` scopes.
+        self.switches: list[bool] = []
+        self.observer: Observer | None = None
+        #: The eager work that has not been launched yet.
+        self.trace: Trace | None = None
+        #: The hybridized Block that is about to call its compiled graph.
+        self.caller: Traced | None = None
+        #: The 16-bit weights that this recording has used, and the copies made of some.
+        self.used_weights: set[int] = set()
+        self.weight_copies: dict[Any, tuple[nd.NDArray, nd.NDArray]] = {}
+
+
+class Runtime:
+    def __init__(self) -> None:
+        #: What `amp.init` has put in force, and its hold on the patches.
+        self.policy: Policy | None = None
+        self.hold: Hold | None = None
+        #: Whether `gluon-mp run` chose that policy, so that the program may still choose its own.
+        self.is_provisional = False
+        self.patches = Patches()
+        self.thread = Thread()
+        #: Called with each new `gluon.Trainer`, and with each Module that gets an optimizer.
+        self.on_trainer: Callable[[Any], None] | None = None
+        self.on_module: Callable[[Any], None] | None = None
+
+        #: Parameters' arrays, by `id`.
+        self.known: dict[int, Known] = {}
+        self.parameters: WeakKeyDictionary[Parameter, list[Known]] = WeakKeyDictionary()
+        #: False once another library may write to an array behind the engine's back.
+        self.trusts_versions = True
+        self.snapshots: WeakKeyDictionary[Parameter, Snapshot] = WeakKeyDictionary()
+        self.clock = itertools.count(1)
+
+        self.traced: WeakKeyDictionary[Block, Traced] = WeakKeyDictionary()
+        #: Moves whenever `keep_fp32` changes a Block, whose parents must then be traced again.
+        self.revision = 0
+        self.templates: dict[Any, Template] = {}
+        self.variants: dict[Any, int] = defaultdict(int)
+        self.eager_models: dict[Any, tuple[Model, list[int]]] = {}
+
+        #: The factor for the gradients that loss heads start, and an array of it for each device.
+        self.head_factor = 1.0
+        self.head_arrays: dict[Context, nd.NDArray] = {}
+        self.scaled_scopes = 0
+        #: The operators that have run, by why they stayed float32; under "" those that did not.
+        self.tally: dict[str, set[str]] = defaultdict(set)
+
+    def forget_compiled(self) -> None:
+        for cache in self.traced, self.templates, self.variants, self.eager_models, self.tally:
+            cache.clear()
+
+
+runtime = Runtime()
+# A DataLoader's worker is a copy of the thread that forked it, but is not in that thread's scopes.
+os.register_at_fork(after_in_child=lambda: Thread.__init__(runtime.thread))
+
+
+def active_policy() -> Policy | None:
+    return runtime.policy
