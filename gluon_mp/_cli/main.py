@@ -22,6 +22,7 @@ class _Command(NamedTuple):
 
 _COMMANDS = MappingProxyType(
     {
+        "run": _Command("run", "run any MXNet program in mixed precision, unchanged"),
         "info": _Command("info", "print what this machine and installation support"),
         "classify": _Command("classify", "train or fine-tune an image classifier", vision=True),
         "segment": _Command("segment", "train or fine-tune a segmentation model", vision=True),

@@ -2,7 +2,8 @@
 
 A converted symbol holds stock operators only. Its 16-bit kernels need a GPU for float16, and a CPU
 with AVX-512 for bfloat16. With `portable=True` it rounds in float32 arithmetic, which gives the
-same numbers on any machine and no speed. By default it is portable where this machine needs that.
+same numbers on any machine and no speed. By default it is portable where this machine needs that,
+and a Module or an executor in this process runs it on the native core.
 """
 
 from collections.abc import Iterable, Mapping
@@ -18,9 +19,10 @@ from .._mxnet import blocks
 from .._mxnet.arrays import dtype_of
 from .._policy.levels import Policy, make_policy
 from .._policy.overrides import operator_overrides
-from .._runtime import exporting, preparing
+from .._runtime import exporting, patch_table, preparing
 from .._runtime.casts import convert
-from .._runtime.compiled import Conversion
+from .._runtime.compiled import Conversion, Model
+from .._runtime.state import runtime
 
 Arrays = Mapping[str, nd.NDArray]
 Names = Iterable[str] | None
@@ -47,17 +49,37 @@ def convert_symbol(
     *,
     portable: bool | None = None,
 ) -> mx.sym.Symbol:
-    """The mixed-precision form of a float32 symbol. Save it with `remove_amp_cast=False`."""
+    """The mixed-precision form of a float32 symbol. Save it with `remove_amp_cast=False`.
+
+    Args:
+        sym: A float32 symbol.
+        target_dtype: "bfloat16" or "float16".
+        target_dtype_ops: Names of operators to run in 16 bits.
+        fp32_ops: Names of operators to keep in float32.
+        conditional_fp32_ops: (operator, attribute, values) for which an operator stays float32.
+        excluded_sym_names: Names of nodes to keep in float32.
+        data_names: The inputs that are no parameters; by default those that start with "data".
+        cast_optional_params: Stores in 16 bits the parameters that are only used so.
+        portable: True rounds in float32 arithmetic, and False uses stock's 16-bit kernels.
+
+    Example:
+        mixed = amp.convert_symbol(symbol, "bfloat16")
+    """
     if not isinstance(sym, mx.sym.Symbol):
         raise TypeError(f"convert_symbol takes a Symbol, not {type(sym).__name__}")
     policy = _policy(target_dtype, target_dtype_ops, fp32_ops, conditional_fp32_ops)
     recipe = exporting.recipe(policy, portable, _names(excluded_sym_names))
-    data = _names(data_names) or [name for name in sym.list_inputs() if name.startswith("data")]
+    named = [name for name in sym.list_inputs() if name.startswith("data")]
+    data = named if data_names is None else _names(data_names)
     sources = exported.sources_of(sym, data, {})
     if cast_optional_params:
         narrow = exported.only_narrowed(sym, sources, recipe)
         sources = exported.stored_narrow(sources, narrow, policy.dtype)
-    return exported.mixed(sym, sources, recipe)
+    result = exported.mixed(sym, sources, recipe)
+    if portable is None:
+        model = Model(sym, conversion=Conversion(policy, _names(excluded_sym_names)))
+        runtime.converted[exported.text_of(result)] = model, patch_table.hold(*patch_table.MIXED)
+    return result
 
 
 def convert_model(
@@ -73,7 +95,16 @@ def convert_model(
     *,
     portable: bool | None = None,
 ) -> tuple[mx.sym.Symbol, dict[str, nd.NDArray], dict[str, nd.NDArray]]:
-    """`convert_symbol` for a model, with its parameters in the dtypes that the result needs."""
+    """`convert_symbol` for a model, with its parameters in the dtypes that the result needs.
+
+    Args:
+        sym: A float32 symbol.
+        arg_params: Its parameters, by name.
+        aux_params: Its running statistics, by name. The rest are as for `convert_symbol`.
+
+    Example:
+        symbol, args, aux = amp.convert_model(*mx.model.load_checkpoint("net", 0), "bfloat16")
+    """
     if not isinstance(sym, mx.sym.Symbol):
         raise TypeError(f"convert_model takes a Symbol, not {type(sym).__name__}")
     data = [name for name in sym.list_inputs() if name not in {**arg_params, **aux_params}]
@@ -101,7 +132,14 @@ def convert_bucketing_module(
     *,
     portable: bool | None = None,
 ) -> mx.mod.BucketingModule:
-    """A new module whose every bucket is converted, those that it has yet to meet too."""
+    """A new module whose every bucket is converted, those that it has yet to meet too.
+
+    Args:
+        bucketing_mod: A bound and initialised module. The rest are as for `convert_symbol`.
+
+    Example:
+        mixed = amp.convert_bucketing_module(module, "bfloat16")
+    """
     if not isinstance(bucketing_mod, mx.mod.BucketingModule):
         raise TypeError(f"expected a BucketingModule, not {type(bucketing_mod).__name__}")
     if not bucketing_mod.params_initialized:
@@ -133,6 +171,13 @@ def convert_hybrid_block(
     """A mixed-precision copy of a hybridized Block that has run once, on `ctx` or its own devices.
 
     The copy needs no `amp.init`, runs on the native core, and exports as a mixed model.
+
+    Args:
+        block: A hybridized Block that has run.
+        ctx: The copy's devices. The rest are as for `convert_symbol`.
+
+    Example:
+        fast = amp.convert_hybrid_block(net, "bfloat16")
     """
     if not isinstance(block, HybridBlock):
         raise TypeError(f"convert_hybrid_block takes a HybridBlock, not {type(block).__name__}")

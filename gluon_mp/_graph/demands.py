@@ -26,6 +26,7 @@ from .graph import Graph, Node, Role, Value
 FROM_INPUTS = "it computes from inputs and constants alone"
 FOLLOWS = "it is given float32"
 _SCALES_THE_RESULT = "it applies a table to what leaves the model"
+_TAKES_A_SHAPE = "it takes only its shape from an activation"
 _LEAVES = "its result leaves the model"
 _IS_READ = "a float32 operator reads its result"
 
@@ -48,11 +49,11 @@ class _Demand(IntEnum):
 
 
 class Demands(NamedTuple):
-    """Products, each with the reason."""
+    """Nodes that would run in 16 bits, each with the reason why it does not."""
 
     #: These run in float32.
     float32: dict[Node, str]
-    #: These take 16 bits, and give their float32 sums.
+    #: These products take 16 bits, and give their float32 sums.
     sums: dict[Node, str]
 
 
@@ -71,6 +72,8 @@ def find_demands(graph: Graph, setting_of: Callable[[Node], Setting], are_read: 
                 narrow.add(node)
             else:
                 found.float32[node] = FROM_INPUTS
+        elif are_read and node.inputs and not _operands(node):
+            found.float32[node] = _TAKES_A_SHAPE
 
     demands: dict[Node, _Demand] = defaultdict(lambda: _Demand.NONE)
     if are_read:

@@ -46,6 +46,12 @@ def plain(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
     return mx.sym.load_json(json.dumps(clean(json.loads(symbol.tojson(remove_amp_cast=True)))))
 
 
+def text_of(symbol: mx.sym.Symbol) -> str:
+    """What tells a symbol from any other, and from none of its copies."""
+    document = json.loads(symbol.tojson(remove_amp_cast=False))
+    return json.dumps([document["nodes"], document["heads"]], sort_keys=True)
+
+
 def exclude(graph: Graph, names: Collection[str]) -> Graph:
     unknown = set(names) - {node.name for node in graph.nodes}
     if unknown:
@@ -76,14 +82,17 @@ def sources_of(
     symbol: mx.sym.Symbol, data: Collection[str], dtypes: Mapping[str, str]
 ) -> dict[str, Source]:
     """A symbol's inputs, of unknown shapes. Their dtypes are given, declared, or fp32."""
-    declared, fixed = symbol.attr_dict(), set(symbol.list_auxiliary_states())
+    fixed = set(symbol.list_auxiliary_states())
+    # A code of -1 says that the dtype is unknown.
+    codes = {name: int(attrs.get("__dtype__", -1)) for name, attrs in symbol.attr_dict().items()}
+    declared = {name: NAMES[code] for name, code in codes.items() if code >= 0}
     return {
         name: Source(
-            dtypes.get(name) or NAMES[int(declared.get(name, {}).get("__dtype__", 0))],
+            dtypes.get(name) or declared.get(name, FLOAT32),
             None,
             Role.INPUT if name in data else Role.FROZEN if name in fixed else Role.WEIGHT,
             wants_gradient=name not in data and name not in fixed,
-            is_dtype_known=name not in data or "__dtype__" in declared.get(name, {}),
+            is_dtype_known=name not in data or name in declared,
         )
         for name in symbol.list_inputs()
     }

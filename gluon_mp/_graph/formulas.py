@@ -62,8 +62,10 @@ def _name(node: Node) -> str:
     return node.attrs["act_type"] if node.op == "Activation" else node.op
 
 
-def _is_16_bit(value: Value) -> bool:
-    return value.dtype in HALVES or (value.node.op == CAST and value.node.inputs[0].dtype in HALVES)
+def _is_16_bit(value: Value, room: int = 6) -> bool:
+    """Or else a 16-bit product's float32 sums, a few steps on."""
+    inputs = value.node.inputs
+    return value.dtype in HALVES or bool(room and inputs and _is_16_bit(inputs[0], room - 1))
 
 
 def fuse_gelu(graph: Graph) -> Graph:
@@ -74,7 +76,7 @@ def fuse_gelu(graph: Graph) -> Graph:
             return None
         result = Value(node.but(inputs=inputs))
         for x in _factors(result):
-            y = _evaluate(result, {x: _POINTS}) if x.dtype in HALVES else None
+            y = _evaluate(result, {x: _POINTS}) if _is_16_bit(x, 1) else None
             if y is None or x.rank != result.rank:
                 continue
             for op, expected in _GELUS.items():

@@ -62,16 +62,19 @@ def interleaved_product(node: Node, training: bool) -> Sequence[Value] | None:
         return None
     heads, is_self = node.attr("heads"), "selfatt" in node.op
 
+    # Its result may be float32 sums, and its operands stay 16-bit all the same.
+    narrow = node.but(types=[node.types[0]._replace(dtype=node.inputs[0].dtype)])
+
     def by_head(projections: Value, part: int, parts: int) -> Value:
-        x = sublayer(node, "reshape", [projections], 4, shape=(0, 0, heads, -1))
-        x = sublayer(node, "reshape", [x], 3, shape=(0, -3, 0))
+        x = sublayer(narrow, "reshape", [projections], 4, shape=(0, 0, heads, -1))
+        x = sublayer(narrow, "reshape", [x], 3, shape=(0, -3, 0))
         if parts > 1:
-            x = sublayer(node, "slice", [x], 3, axis=2, parts=parts, part=part)
-        return sublayer(node, "transpose", [x], 3, axes=(1, 0, 2))
+            x = sublayer(narrow, "slice", [x], 3, axis=2, parts=parts, part=part)
+        return sublayer(narrow, "transpose", [x], 3, axes=(1, 0, 2))
 
     first, last = node.inputs[0], node.inputs[-1]
     if node.op.endswith("qk"):
-        queries = layer(node, "div_sqrt_dim", [by_head(first, 0, 3 if is_self else 1)])
+        queries = layer(narrow, "div_sqrt_dim", [by_head(first, 0, 3 if is_self else 1)])
         keys = by_head(last, 1, 3) if is_self else by_head(last, 0, 2)
         return layer(node, "batch_dot", [*queries, keys], transpose_b=True)
     values = by_head(first, 2, 3) if is_self else by_head(first, 1, 2)

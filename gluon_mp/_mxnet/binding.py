@@ -18,8 +18,8 @@ def symbol_of(executor: Any) -> mx.sym.Symbol:
     return executor._symbol
 
 
-def arrays_of(executor: Any) -> list[Bound]:
-    """For each of the symbol's inputs, arguments and auxiliary states alike."""
+def arrays_of(executor: Any, wanted: list[str]) -> list[Bound]:
+    """For each of these inputs, arguments and auxiliary states alike."""
     symbol, requests = executor._symbol, executor._grad_req
     names = symbol.list_arguments()
     if not isinstance(requests, Mapping):
@@ -31,7 +31,7 @@ def arrays_of(executor: Any) -> list[Bound]:
         for name, array, gradient in zip(names, executor.arg_arrays, gradients, strict=True)
     }
     found |= {name: Bound(array, None, "null") for name, array in executor.aux_dict.items()}
-    return [found[name] for name in symbol.list_inputs()]
+    return [found[name] for name in wanted]
 
 
 def is_monitored(executor: Any) -> bool:

@@ -9,6 +9,11 @@ from pathlib import Path
 from .._warnings import warn_once
 from . import builds
 
+_REINSTALL = (
+    "Install g++, then reinstall gluon_mp with `pip install --force-reinstall --no-deps "
+    "--no-cache-dir`"
+)
+
 
 def instruction_set() -> str:
     """The fastest build that is installed and that this CPU runs, from `GLUON_MP_ISA` down."""
@@ -31,7 +36,14 @@ def library_path() -> Path:
 def _load() -> ctypes.CDLL | str:
     """The library, or the reason why there is none."""
     if not library_path().exists():
-        return "it was not compiled when gluon_mp was installed"
+        root = Path(__file__).parents[2]
+        if (root / "setup.py").exists() and not os.environ.get("GLUON_MP_LIBRARY_DIR"):
+            return (
+                f"gluon_mp was imported from its source folder, {root}, where the core is not "
+                "compiled. To use an installed gluon_mp, start Python in another folder; or "
+                "compile this one with `pip install -e .`"
+            )
+        return f"it was not compiled when gluon_mp was installed. {_REINSTALL}"
     try:
         # oneDNN's wheel installs outside the library search path; once loaded, its name resolves.
         files = metadata.files("onednn-cpu-gomp") or []
@@ -40,7 +52,7 @@ def _load() -> ctypes.CDLL | str:
                 ctypes.CDLL(str(file.locate()))
         return ctypes.CDLL(str(library_path()))
     except (OSError, metadata.PackageNotFoundError) as error:
-        return f"it failed to load ({error})"
+        return f"it failed to load ({error}). {_REINSTALL}"
 
 
 def loaded() -> ctypes.CDLL:
@@ -66,8 +78,7 @@ def library() -> ctypes.CDLL | None:
     if isinstance(loaded, str):
         warn_once(
             f"running the portable lowering, which is slower than float32, without the native "
-            f"core: {loaded}. Install g++, then reinstall gluon_mp with `pip install "
-            "--force-reinstall --no-deps --no-cache-dir`."
+            f"core: {loaded}."
         )
         return None
     return loaded

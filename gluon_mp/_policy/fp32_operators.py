@@ -108,7 +108,7 @@ _GROUPS = (
     arcsin arcsinh arctan arctanh broadcast_div broadcast_hypot broadcast_mod broadcast_power
     cast_storage cbrt ceil col2im cos cosh degrees diag elemwise_div erf erfinv exp expm1
     fill_element_0index fix floor gamma gammaln im2col log log10 log1p log2 radians rcbrt reciprocal
-    ones_like rint round rsqrt scatter_nd sigmoid sign sin sinh sqrt square tan trunc zeros_like
+    rint round rsqrt scatter_nd sigmoid sign sin sinh sqrt square tan trunc
     """,
 )
 FP32_OPERATORS = frozenset(" ".join(_GROUPS).split())

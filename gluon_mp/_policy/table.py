@@ -31,7 +31,7 @@ EXACT = _names("""
     _npi_where _npx_relu _npx_reshape _rnn_param_concat _slice_assign _split_v2 abs batch_take
     broadcast_axis broadcast_like broadcast_maximum broadcast_minimum broadcast_to depth_to_space
     expand_dims gather_nd negative pick relu repeat reshape_like reverse slice slice_axis slice_like
-    space_to_depth squeeze stack take tile transpose where
+    space_to_depth squeeze stack take tile transpose where zeros_like ones_like
 """)
 
 _WIDEST = _names("""
@@ -95,7 +95,7 @@ LAYER_PRODUCTS = _names("Convolution Deconvolution FullyConnected RNN")
 
 #: Inputs that lend their shape, and none of their values.
 SHAPE_ONLY: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(_names("shape_array size_array"), (0,)),
+    **dict.fromkeys(_names("ones_like shape_array size_array zeros_like"), (0,)),
     **{op: (0,) for op in FP32_OPERATORS if op.endswith("_like")},
     **dict.fromkeys(
         _names("Crop _contrib_BilinearResize2D broadcast_like reshape_like slice_like"), (1,)

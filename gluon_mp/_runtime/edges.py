@@ -66,6 +66,8 @@ def call_as(
 def call_block(original: Original, block: Block, *args: Any) -> Any:
     """Around `Block.__call__`. What the outermost Block returns is computed, and float32."""
     running = runtime.thread.blocks
+    if runtime.on_model and not running:
+        runtime.on_model(block)
     if isinstance(block, mx.gluon.loss.Loss):
         # A loss may give its labels the dtype of its predictions, as GluonCV's does.
         args = map_leaves(_edge(marks.FLOAT, next(runtime.clock), FLOAT32), args)

@@ -43,8 +43,11 @@ class _Bound:
         #: The results of the last forward pass, if that was ours, and whether it was recorded.
         self.results: list[nd.NDArray] | None = None
         self.is_recorded = False
-        symbol, bound = binding.symbol_of(executor), binding.arrays_of(executor)
-        self.model = Model(symbol, flags={"static_alloc": True})
+        symbol = binding.symbol_of(executor)
+        converted = runtime.converted.get(exported.text_of(symbol)) if runtime.converted else None
+        self.model = converted[0] if converted else Model(symbol, flags={"static_alloc": True})
+        symbol = self.model.symbol
+        bound = binding.arrays_of(executor, symbol.list_inputs())
         self.trains = any(request != "null" for _, _, request in bound)
         self.obstacle = self._obstacle(executor, bound)
         if self.obstacle:
@@ -85,11 +88,14 @@ class _Bound:
 
 def _takes(executor: Any) -> _Bound | None:
     policy = scopes.casting_policy()
-    if policy is None:
-        return None
     if _ATTRIBUTE not in vars(executor):
+        if not (policy or runtime.converted):
+            return None
         setattr(executor, _ATTRIBUTE, _Bound(executor))
     bound = getattr(executor, _ATTRIBUTE)
+    policy = bound.model.conversion.policy if bound.model.conversion else policy
+    if policy is None:
+        return None
     obstacle = bound.obstacle
     if binding.is_monitored(executor):
         obstacle = "has a monitor, which is to see stock's layers,"

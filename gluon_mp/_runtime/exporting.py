@@ -34,8 +34,8 @@ def recipe(policy: Policy, portable: bool | None, excluded: tuple[str, ...]) -> 
         if portable:
             warn_once(
                 f"stock MXNet needs {needs} for {policy.dtype}, so this mixed graph only rounds "
-                "in float32, and is slower than float32. To deploy on such a machine, convert with "
-                "portable=False."
+                "in float32, and a file of it runs more slowly than float32. To deploy on such a "
+                "machine, convert with portable=False."
             )
     return exported.Recipe(policy, portable, excluded)
 

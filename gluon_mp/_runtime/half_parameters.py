@@ -13,6 +13,7 @@ from .._dtypes import BFLOAT16, FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of, invoke
 from .._warnings import warn_once
 from . import casts
+from .state import runtime
 
 Original = Callable[..., Any]
 
@@ -127,8 +128,10 @@ def reduce(original: Original, param: Parameter) -> nd.NDArray:
     if not name or param._stype != "default":
         return original(param)
     copies = [x.copyto(mx.cpu()) for x in param.list_data()]
+    if runtime.on_model:  # the program never asked for 16 bits, and its files must load without us
+        name = FLOAT32
     if len(copies) == 1:
-        return copies[0]
+        return _converted(copies[0], name)
     first, *others = (_converted(x, FLOAT32) for x in copies)
     return _converted(sum((x / len(copies) for x in others), first / len(copies)), name)
 

@@ -52,7 +52,8 @@ def run(call: Call) -> Any:
             if result is not out:
                 convert(result, dtype_of(out), out)
         return call.out
-    if runtime.thread.blocks and call.attrs.get("dtype") not in HALVES:
+    # `attach_grad` needs its zeros in the array's own dtype.
+    if runtime.thread.blocks and call.attrs.get("dtype") not in HALVES and call.op != "zeros_like":
         results = [widened(x) for x in results]
     return results if call.returns_list or len(results) > 1 else results[0]
 

@@ -1,6 +1,7 @@
 """Everything that gluon_mp changes in MXNet, and what needs each change."""
 
-from collections.abc import Callable
+import importlib
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mxnet as mx
@@ -117,6 +118,21 @@ MIXED = (
 MODULES = (Patch(mx.mod.Module, "init_optimizer", _new_optimizer),)
 #: For `amp.init(adopt_trainers=True)`.
 TRAINERS = (Patch(StockTrainer, "__init__", _new_trainer),)
+
+#: What `gluon-mp run` takes over of `mxnet.contrib.amp`, whose own patches would undo ours.
+STOCK_AMP_NAMES = (
+    *("init", "init_trainer", "scale_loss", "unscale"),
+    *("convert_hybrid_block", "convert_model", "convert_symbol"),
+)
+
+
+def stock_amp(stand_ins: Mapping[str, Original]) -> list[Patch]:
+    def around(stand_in: Original) -> Original:
+        return lambda original, *args, **kwargs: stand_in(*args, **kwargs)
+
+    package = importlib.import_module("mxnet.contrib.amp")
+    owners = package, package.amp
+    return [Patch(o, name, around(stand_ins[name])) for o in owners for name in STOCK_AMP_NAMES]
 
 
 def hold(*patches: Patch) -> Hold:

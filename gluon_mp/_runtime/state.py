@@ -54,6 +54,8 @@ class Runtime:
         #: Called with each new `gluon.Trainer`, and with each Module that gets an optimizer.
         self.on_trainer: Callable[[Any], None] | None = None
         self.on_module: Callable[[Any], None] | None = None
+        #: Called with each outermost Block, before it runs. `gluon-mp run` gives it its dtypes.
+        self.on_model: Callable[[Block], None] | None = None
 
         #: Parameters' arrays, by `id`.
         self.known: dict[int, Known] = {}
@@ -66,6 +68,8 @@ class Runtime:
         self.traced: WeakKeyDictionary[Block, Traced] = WeakKeyDictionary()
         #: Moves whenever `keep_fp32` changes a Block, whose parents must then be traced again.
         self.revision = 0
+        #: What `convert_symbol` has made, by its JSON: the model that an executor runs for it.
+        self.converted: dict[str, tuple[Model, Hold]] = {}
         self.templates: dict[Any, Template] = {}
         self.variants: dict[Any, int] = defaultdict(int)
         self.eager_models: dict[Any, tuple[Model, list[int]]] = {}
@@ -80,6 +84,7 @@ class Runtime:
     def forget_compiled(self) -> None:
         for cache in self.traced, self.templates, self.variants, self.eager_models, self.tally:
             cache.clear()
+        self.converted.clear()
 
 
 runtime = Runtime()

@@ -42,7 +42,7 @@ class Template:
             node["op"] != "Embedding" and node.get("attrs", {}).get("dtype") in HALVES
             for node in operators
         )
-        #: Whether it may wait in a trace: the core has its layers, and it asks for no 16-bit result.
+        #: Whether it may wait in a trace: the core has its layers, and it asks for no 16 bits.
         self.can_wait = (
             bool(operators) and all(has_layer(n["op"]) for n in operators) and not narrows
         )

@@ -9,6 +9,7 @@ from .._export.conversion import (
 from .._inspect.diagnosis import diagnose
 from .._inspect.explanation import explain
 from .._inspect.verification import verify
+from . import lists
 from ._functions import autocast, float_function, half_function, promote_function
 from ._lists import (
     list_conditional_fp32_ops,
@@ -42,6 +43,7 @@ __all__ = [
     "list_lp16_ops",
     "list_lp16_use_fp32_params",
     "list_widest_type_cast",
+    "lists",
     "prepare",
     "promote_function",
     "reset",

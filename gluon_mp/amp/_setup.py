@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from mxnet.gluon import Block
 
 from .. import _dtypes
-from .._dtypes import FLOATS, HALVES
+from .._dtypes import FLOAT16, FLOATS, HALVES
 from .._native import loader, program
 from .._policy.levels import Policy, make_policy
 from .._policy.overrides import operator_overrides
@@ -16,6 +16,8 @@ from .._runtime.state import runtime
 from .._training.adoption import adopt_trainer
 from .._training.modules import adopt_module
 from .._warnings import forget_warnings
+from . import lists
+from ._lists import list_fp32_ops, list_lp16_ops
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
 
@@ -60,6 +62,7 @@ def init(
     ):
         if flag not in (True, False):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
+    low, fp32 = _added_to_lists(target_dtype)
     policy = make_policy(
         target_dtype,
         opt_level,
@@ -67,7 +70,7 @@ def init(
         keep_batchnorm_fp32,
         master_weights,
         channels_last=bool(layout_optimization),
-        **operator_overrides(target_precision_ops, conditional_fp32_ops, fp32_ops),
+        **operator_overrides(target_precision_ops or low, conditional_fp32_ops, fp32_ops or fp32),
     )
     if runtime.policy not in (None, policy) and not runtime.is_provisional:
         raise RuntimeError(
@@ -80,6 +83,16 @@ def init(
         runtime.on_trainer = adopt_trainer
     adoption = patch_table.TRAINERS if runtime.on_trainer else ()
     runtime.hold = patch_table.hold(*patch_table.MIXED, *patch_table.MODULES, *adoption)
+
+
+def _added_to_lists(target_dtype: Any) -> tuple[set[str], set[str]]:
+    """What a program has appended to the 16-bit and the float32 list in `amp.lists`."""
+    fp16, bf16 = lists.symbol_fp16, lists.symbol_bf16
+    is_float16 = make_policy(target_dtype).dtype == FLOAT16
+    low, fp32 = (
+        (fp16.FP16_FUNCS, fp16.FP32_FUNCS) if is_float16 else (bf16.BF16_FUNCS, bf16.FP32_FUNCS)
+    )
+    return set(low) - set(list_lp16_ops(target_dtype)), set(fp32) - set(list_fp32_ops(target_dtype))
 
 
 def _difference(policy: Policy) -> str:
@@ -98,7 +111,8 @@ def reset() -> None:
         reference = net(x)  # stock float32
     """
     barriers.before_anything()
-    runtime.policy = runtime.hold = runtime.on_trainer = runtime.on_module = None
+    runtime.policy = runtime.hold = None
+    runtime.on_trainer = runtime.on_module = runtime.on_model = None
     runtime.is_provisional = False
     runtime.forget_compiled()
     known.forget_all()

@@ -82,8 +82,8 @@ def test_a_graph_for_16_bit_kernels_is_well_typed_and_computes_the_same(dtype, t
     ops = [node["op"] for node in json.loads(symbol.tojson(remove_amp_cast=False))["nodes"]]
     assert ops.count("amp_cast") == 2
     assert symbol.infer_type(data="float32")[1] == [np.float32]
-    wide = {name.split("_")[1] for name, array in args.items() if array.dtype == np.float32}
-    assert wide == {"gamma", "beta"}
+    narrow = {name for name, array in args.items() if array.dtype != np.float32}
+    assert narrow == set(net[0].collect_params())  # the last layer gives the output, in float32
     amp.init(dtype)
     block = gluon.SymbolBlock(symbol, mx.sym.var("data"))
     block.collect_params().load_dict(args | aux, cast_dtype=True, dtype_source="saved")

@@ -208,7 +208,7 @@ def test_a_length_outside_the_keys_is_refused(length, fused):
         return F.batch_dot(weights, v) if fused else weights
 
     model = WithMask(form, nd.full((6, 5), length, dtype="int32"))
-    model.net.function = lambda F, q, k, v, mask: [form(F, q, k, v, mask), v]
+    model.net.function = lambda F, q, k, v, mask: [form(F, half(F, q), k, v, mask), v]
     amp.init("bfloat16")
     model.net.hybridize()
     with pytest.raises(mx.MXNetError, match=f"is {length}, but .* between 0 and .* 7"):

@@ -16,7 +16,7 @@ ZEN_4 = SKYLAKE | {"avx512_bf16"}
 
 
 @pytest.fixture
-def cpu(monkeypatch, tmp_path):
+def cpu(tmp_path):
     for name in builds.BUILDS:
         (tmp_path / f"libgluon_mp_{name}.so").touch()
 
@@ -28,7 +28,8 @@ def cpu(monkeypatch, tmp_path):
         monkeypatch.setattr(builds, "cpu_flags", lambda: frozenset(flags))
         return loader.instruction_set()
 
-    return pretend
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        yield pretend
 
 
 @pytest.mark.parametrize(

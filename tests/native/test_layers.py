@@ -154,7 +154,7 @@ def test_matches_fp32_on_native_layers_alone(case, dtype):
 
 
 # Unfused, these bound a value that was rounded, so the few that cross the bound change their whole
-# gradient. The two unfused forms round alike, and are held to each other.
+# gradient. The portable lowering fuses nothing, so only its outputs compare.
 BOUND_AFTER_ROUNDING = ("norm, clip", "norm, add, ReLU", "norm, add itself")
 
 
@@ -166,9 +166,11 @@ def test_eager_layers_match_the_portable_lowering(case, dtype, monkeypatch):
     eager = under_amp(net, inputs, dtype, hybrid=False)
     monkeypatch.setenv("GLUON_MP_NATIVE", "0")
     portable = under_amp(net, inputs, dtype)
+    if case in BOUND_AFTER_ROUNDING:
+        assert_close(eager, expected, dtype)
+        eager, portable, expected = ({"y": run["output 0"]} for run in (eager, portable, expected))
     assert_close(eager, portable, dtype, roundings=1)
-    if case not in BOUND_AFTER_ROUNDING:
-        assert_close(portable, expected, dtype)
+    assert_close(portable, expected, dtype)
 
 
 def test_batch_norm_keeps_its_precision_far_from_zero(dtype):

@@ -1,0 +1,101 @@
+"""`gluon-mp run` runs any MXNet program in mixed precision, unchanged.
+
+It becomes `python` itself, with a `sitecustomize` on the path that turns AMP on when the program
+imports MXNet. So the arguments, streams, signals and exit status are Python's own, and worker
+processes inherit it all.
+"""
+
+import argparse
+import importlib.machinery
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from .._dtypes import BFLOAT16, FLOAT16
+from .._native import machine
+from .._policy.levels import make_policy
+from .errors import InputError
+from .threads import share_of_cores
+
+_STARTUP = Path(__file__).with_name("startup")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}; see `gluon-mp run --help`\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        "gluon-mp run",
+        usage="%(prog)s [FLAGS] (SCRIPT | -m MODULE) [ARGS ...]",
+        description="Runs an MXNet program in mixed precision, as `python` would run it.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--target-dtype", metavar="DTYPE", help="bfloat16 or float16; by default the device's")
+    add("--opt-level", metavar="LEVEL", default="O1", help="O0 to O3; O1 by default")
+    add("--no-auto-layout", action="store_true", help="leave the layout pass out")
+    add("--threads", type=int, metavar="N", help="by default OMP_NUM_THREADS, or else all cores")
+    add("-m", nargs=argparse.REMAINDER, dest="module", help="a module, and its arguments")
+    add("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
+    return parser
+
+
+def _command(options: argparse.Namespace) -> list[str]:
+    """What follows `python`."""
+    if options.module is not None:
+        words = [*options.module, *options.script]
+        if not words:
+            raise InputError("-m needs the name of a module")
+        package, path = words[0].partition(".")[0], [os.getcwd(), *sys.path]
+        finders = (finder.find_spec(package, None) for finder in sys.meta_path)
+        if not (importlib.machinery.PathFinder.find_spec(package, path) or any(finders)):
+            raise InputError(f"there is no module named {package}")
+        return ["-m", *words]
+    words = options.script[options.script[:1] == ["--"] :]
+    if not words:
+        raise InputError("give a script, or -m and a module: `gluon-mp run train.py --its-flags`")
+    if words[0] != "-" and not os.path.exists(words[0]):
+        raise InputError(f"there is no script {words[0]}")
+    return words if words[0] == "-" else ["--", *words]
+
+
+def main(argv: Sequence[str]) -> None:
+    options = _parser().parse_args(argv)
+    has_gpu = machine.gpu_count() > 0
+    try:
+        policy = make_policy(
+            options.target_dtype or (FLOAT16 if has_gpu else BFLOAT16), options.opt_level
+        )
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    if has_gpu and policy.dtype == BFLOAT16:
+        raise InputError(
+            "MXNet 1.9.1 has no bfloat16 on a GPU; use float16, or hide the GPUs with "
+            "CUDA_VISIBLE_DEVICES="
+        )
+    if options.threads is not None and options.threads < 1:
+        raise InputError(f"--threads must be at least 1, not {options.threads}")
+    command = _command(options)
+    settings = {
+        "init": {
+            "target_dtype": policy.dtype,
+            "opt_level": policy.level,
+            "layout_optimization": not options.no_auto_layout,
+        },
+        "pid": os.getpid(),
+        "prefix": sys.prefix,
+    }
+    threads = options.threads or os.environ.get("OMP_NUM_THREADS") or share_of_cores()
+    path = filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")])
+    environment = {
+        **os.environ,
+        "GLUON_MP_RUN": json.dumps(settings),
+        "OMP_NUM_THREADS": str(threads),
+        "PYTHONPATH": os.pathsep.join(path),
+    }
+    os.execve(sys.executable, [sys.executable, *command], environment)

@@ -1,0 +1,1 @@
+"""`gluon-mp run` puts this folder on PYTHONPATH, so that Python imports its `sitecustomize`."""

@@ -1,0 +1,63 @@
+"""Turns mixed precision on when the program first imports MXNet, and not before.
+
+A program may set MXNet's variables above that import, and a worker may never need it.
+"""
+
+import atexit
+import importlib
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+_HERE = os.path.dirname(__file__)
+
+
+class _Trigger:
+    """Finds MXNet, or gluon_mp, as Python would, and stands in for its loader."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings = settings
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in ("mxnet", "gluon_mp"):
+            return None
+        others = (f.find_spec(name, path) for f in sys.meta_path if f is not self)
+        spec = next(filter(None, others), None)
+        if spec:
+            spec.loader = self  # type: ignore[assignment]
+        return spec
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, stand_in: ModuleType) -> None:
+        """The import then gives whatever this has left in `sys.modules`."""
+        sys.meta_path.remove(self)
+        del sys.modules[stand_in.__name__]
+        if importlib.util.find_spec("gluon_mp") is None:  # the command ran from a checkout
+            sys.path.append(os.path.abspath(os.path.join(_HERE, "..", "..", "..")))
+        importlib.import_module("gluon_mp._cli.hosting").start(self.settings["init"])
+
+    def say_if_unused(self) -> None:
+        if self in sys.meta_path and os.getpid() == self.settings["pid"]:
+            print("gluon-mp: this process never imported MXNet", file=sys.stderr)
+
+
+def _start() -> None:
+    sys.path[:] = [entry for entry in sys.path if entry != _HERE]
+    settings = json.loads(os.environ.get("GLUON_MP_RUN", "{}"))
+    if settings.get("prefix") == sys.prefix:  # a child may be another environment's Python
+        trigger = _Trigger(settings)
+        sys.meta_path.insert(0, trigger)
+        atexit.register(trigger.say_if_unused)
+    if hidden := importlib.machinery.PathFinder.find_spec("sitecustomize"):
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(hidden)
+        hidden.loader.exec_module(module)  # type: ignore[union-attr]
+
+
+if __name__ == "sitecustomize":
+    _start()
