@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -53,3 +54,14 @@ def test_the_module_reports_on_the_machine():
 
 def test_the_oldest_safetensors_allowed_reads_bfloat16():
     assert '"safetensors>=0.4.1"' in (Path(__file__).parents[1] / "pyproject.toml").read_text()
+
+
+def test_a_source_folder_that_hides_the_installed_core_is_named(tmp_path):
+    root = Path(__file__).parents[1]
+    shutil.copytree(root / "gluon_mp", tmp_path / "gluon_mp", ignore=shutil.ignore_patterns("*.so"))
+    shutil.copy(root / "setup.py", tmp_path)
+    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r})\nimport gluon_mp\n"
+    warning = run(
+        code + "gluon_mp.astype(gluon_mp.array([1]), 'bf16')", GLUON_MP_LIBRARY_DIR=""
+    ).stderr
+    assert f"source folder, {tmp_path}" in warning and "g++" not in warning

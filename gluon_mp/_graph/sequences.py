@@ -24,7 +24,7 @@ def _before_cast(value: Value) -> Value:
 
 def recurrent(node: Node, training: bool) -> Sequence[Value] | None:
     unusual = ("projection_size", "lstm_state_clip_min", "lstm_state_clip_max")
-    if node.types[0].dtype not in HALVES or any(node.attr(key) is not None for key in unusual):
+    if node.inputs[0].dtype not in HALVES or any(node.attr(key) is not None for key in unusual):
         return None
     data, vector, *rest = node.inputs
     lengths = rest.pop() if node.attr("use_sequence_length") else None
@@ -58,7 +58,7 @@ def _before_reshapes(value: Value) -> Value:
 
 def interleaved_product(node: Node, training: bool) -> Sequence[Value] | None:
     """Spelled as other attention is, so that one fusion finds both."""
-    if node.types[0].dtype not in HALVES:
+    if node.inputs[0].dtype not in HALVES:
         return None
     heads, is_self = node.attr("heads"), "selfatt" in node.op
 

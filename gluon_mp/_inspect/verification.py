@@ -90,7 +90,9 @@ def verify(
 def _blaming(inputs: Sequence[Any]) -> Iterator[None]:
     try:
         yield
-    except (mx.MXNetError, AssertionError, ValueError) as error:
+    except (mx.MXNetError, AssertionError, TypeError, ValueError) as error:
+        if isinstance(error, TypeError) and "positional argument" not in str(error):
+            raise
         shapes = ", ".join(str(x.shape) for x in arrays_in(inputs))
         cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
         raise ValueError(

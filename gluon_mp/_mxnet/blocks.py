@@ -118,6 +118,18 @@ def forget_graph(block: gluon.HybridBlock) -> None:
     block._clear_cached_op()
 
 
+@contextmanager
+def on_own_graphs(hybrid: list[gluon.HybridBlock]) -> Iterator[None]:
+    """Lets Blocks be traced again, and then gives them back the graphs that they had."""
+    fields = ("_cached_graph", "_cached_op", "_cached_op_args")
+    saved = [{field: getattr(block, field) for field in fields} for block in hybrid]
+    try:
+        yield
+    finally:
+        for block, values in zip(hybrid, saved, strict=True):
+            vars(block).update(values)
+
+
 def op_hook(block: gluon.HybridBlock) -> tuple[Any, bool] | None:
     """What `register_op_hook` was given."""
     return (block._callback, block._monitor_all) if block._callback else None
@@ -157,8 +169,24 @@ def give_value(param: Parameter, value: nd.NDArray, ctx: Any) -> None:
     param._load_init(value, ctx, cast_dtype=True, dtype_source="saved")
 
 
+def graph_values(block: gluon.HybridBlock) -> dict[str, nd.NDArray]:
+    """Copies of the parameters in a Block's graph, those that `optimize_for` has added too."""
+    symbol, data = traced_symbol(block)
+    added = {param.name: param for is_data, param in block._cached_op_args if not is_data}
+    params = {**block.collect_params(), **added}
+    return {name: reduced(params[name]) for name in symbol.list_inputs() if name not in data}
+
+
 def save_arrays(path: str, arrays: dict[str, nd.NDArray]) -> None:
-    (mx.npx.save if mx.util.is_np_array() else nd.save)(path, arrays)
+    """MXNet ignores a failure to write a file's last bytes, so the file is read back."""
+    save, load = (mx.npx.save, mx.npx.load) if mx.util.is_np_array() else (nd.save, nd.load)
+    try:
+        save(path, arrays)
+        load(path)
+    except mx.MXNetError as error:
+        raise OSError(
+            f"the parameters could not be written whole; is the disk full? {error}"
+        ) from error
 
 
 def rebuilt_buckets(module: Any, convert: Callable[[mx.sym.Symbol], tuple[Any, Any, Any]]) -> Any:

@@ -182,7 +182,7 @@ def defer(
     for x in arrays:
         if is_waiting(x) and x.cell.trace is trace:
             inputs.append(x.cell)
-            described.append((x.cell.shape, FLOAT32, x.cell.trace.context))
+            described.append((x.cell.shape, FLOAT32, x.context))
             continue
         inputs.append(x := real(x))
         entry = known(x)

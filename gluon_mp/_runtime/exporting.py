@@ -1,10 +1,11 @@
 """`HybridBlock.export` under AMP: plain float32 by default, and mixed on request."""
 
 from collections.abc import Callable
+from typing import Any
 
 from mxnet.gluon import HybridBlock, SymbolBlock
 
-from .._dtypes import FLOAT16, FLOAT32, HALVES
+from .._dtypes import FLOAT16, HALVES
 from .._files import replacing
 from .._graph import exported
 from .._mxnet import blocks
@@ -12,7 +13,7 @@ from .._mxnet.arrays import dtype_of
 from .._native import machine
 from .._policy.levels import Policy
 from .._warnings import warn_once
-from .casts import convert
+from .casts import widened
 from .compiled import Conversion
 from .state import active_policy
 
@@ -49,28 +50,33 @@ def export_block(
 ) -> None:
     policy = active_policy()
     halves = {dtype for dtype in blocks.parameter_dtypes(block) if dtype in HALVES}
-    if not (policy and policy.casts):
-        if not halves:
-            return original(block, path, epoch, remove_amp_cast)
-        policy = Policy(min(halves), "O2")
-    return _write(block, path, epoch, None if remove_amp_cast else Conversion(policy))
+    if policy and policy.casts:
+        _write(block, path, epoch, None if remove_amp_cast else Conversion(policy))
+    elif halves:
+        _write(
+            block, path, epoch, None if remove_amp_cast else Conversion(Policy(min(halves), "O2"))
+        )
+    else:
+        symbol = blocks.traced_symbol(block)[0]
+        _save(path, epoch, symbol, blocks.graph_values(block), remove_amp_cast)
 
 
 def _write(block: HybridBlock, path: str, epoch: int, conversion: Conversion | None) -> None:
-    symbol, data = blocks.traced_symbol(block)
-    params = block.collect_params()
-    values = {
-        name: blocks.reduced(params[name]) for name in symbol.list_inputs() if name not in data
-    }
+    (symbol, data), values = blocks.traced_symbol(block), blocks.graph_values(block)
     if conversion:
         dtypes = {name: dtype_of(x) for name, x in values.items()}
         how = recipe(conversion.policy, conversion.portable, conversion.excluded)
         symbol = exported.mixed(symbol, exported.sources_of(symbol, data, dtypes), how)
     else:
-        symbol = exported.plain(symbol)
-        values = {n: convert(x, FLOAT32) if dtype_of(x) in HALVES else x for n, x in values.items()}
+        symbol, values = exported.plain(symbol), {name: widened(x) for name, x in values.items()}
+    _save(path, epoch, symbol, values, remove_amp_cast=False)
+
+
+def _save(
+    path: str, epoch: int, symbol: Any, values: dict[str, Any], remove_amp_cast: bool
+) -> None:
     statistics = set(symbol.list_auxiliary_states())
     named = {f"{'aux' if n in statistics else 'arg'}:{n}": x for n, x in values.items()}
     with replacing(f"{path}-symbol.json") as graph, replacing(f"{path}-{epoch:04d}.params") as file:
-        graph.write_text(symbol.tojson(remove_amp_cast=False))
+        graph.write_text(symbol.tojson(remove_amp_cast=remove_amp_cast))
         blocks.save_arrays(str(file), named)

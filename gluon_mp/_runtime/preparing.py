@@ -41,7 +41,8 @@ def cast_parameters(block: Block, dtype: str, keep_norms: bool) -> None:
 
 
 def _cast(param: Parameter, dtype: str) -> None:
-    if param.dtype is None or _dtypes.name_of(param.dtype) in FLOATS:
+    # Stock's cast makes new arrays even for the same dtype, and a program may hold the old ones.
+    if param.dtype is None or _dtypes.name_of(param.dtype) in set(FLOATS) - {dtype}:
         with patch_table.hold(*patch_table.MIXED):
             param.cast(_dtypes.for_mxnet(dtype))
 
@@ -74,14 +75,18 @@ def keeping(net: Block, chosen: Sequence[Block]) -> Iterator[None]:
     """The marks of `keep` for a scope, in which `net` runs on copies of its parameters."""
     owners = [*blocks.descendants(net), *net.collect_params().values()]
     before = [blocks.is_kept(owner) for owner in owners]
-    keep(chosen)
-    try:
-        yield
-    finally:
-        for owner, was_kept in zip(owners, before, strict=True):
-            blocks.set_kept(owner, was_kept)
-        # Their graphs hold the marks, and the runtime may be gone before their next call.
-        for block in blocks.descendants(net) if chosen else ():
-            if isinstance(block, HybridBlock):
-                blocks.forget_graph(block)
+    hybrid = [block for block in blocks.descendants(net) if isinstance(block, HybridBlock)]
+    traced = {
+        block: runtime.traced.pop(block) for block in hybrid if chosen and block in runtime.traced
+    }
+    # A graph that is traced in the scope holds its marks.
+    with blocks.on_own_graphs(hybrid if chosen else []):
+        keep(chosen)
+        try:
+            yield
+        finally:
+            for owner, was_kept in zip(owners, before, strict=True):
+                blocks.set_kept(owner, was_kept)
+            for block in hybrid if chosen else ():
                 runtime.traced.pop(block, None)
+            runtime.traced.update(traced)

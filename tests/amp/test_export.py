@@ -83,7 +83,7 @@ def test_a_graph_for_16_bit_kernels_is_well_typed_and_computes_the_same(dtype, t
     assert ops.count("amp_cast") == 2
     assert symbol.infer_type(data="float32")[1] == [np.float32]
     narrow = {name for name, array in args.items() if array.dtype != np.float32}
-    assert narrow == set(net[0].collect_params())  # the last layer gives the output, in float32
+    assert narrow == set(net.collect_params("conv"))  # the last layer is float32, for the output
     amp.init(dtype)
     block = gluon.SymbolBlock(symbol, mx.sym.var("data"))
     block.collect_params().load_dict(args | aux, cast_dtype=True, dtype_source="saved")

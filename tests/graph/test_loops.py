@@ -68,7 +68,7 @@ MODELS = {
 
 
 def subject(name):
-    inputs = [exact(shape, seed) for seed, shape in enumerate(SHAPES)]
+    inputs = [exact(shape, seed) * 1.01 for seed, shape in enumerate(SHAPES)]
     net = initialize(MODELS[name](), *inputs)
     for param in net.collect_params().values():
         param.set_data(param.data() / 2)  # a loop that amplifies would amplify each rounding too

@@ -167,7 +167,8 @@ def test_eager_layers_match_the_portable_lowering(case, dtype, monkeypatch):
     monkeypatch.setenv("GLUON_MP_NATIVE", "0")
     portable = under_amp(net, inputs, dtype)
     if case in BOUND_AFTER_ROUNDING:
-        assert_close(eager, expected, dtype)
+        monkeypatch.delenv("GLUON_MP_NATIVE")
+        assert_close(eager, under_amp(net, inputs, dtype), dtype, roundings=1)
         eager, portable, expected = ({"y": run["output 0"]} for run in (eager, portable, expected))
     assert_close(eager, portable, dtype, roundings=1)
     assert_close(portable, expected, dtype)

@@ -135,3 +135,40 @@ def test_the_plot_gives_the_share_that_underflows(hybrid, tmp_path):
     assert [diagnosis.underflow_share(s) for s in (1, None, 2**16)] == [0.75, 0.5, 0]
     diagnosis.plot(tmp_path / "gradients.png")
     assert (tmp_path / "gradients.png").read_bytes().startswith(b"\x89PNG")
+
+
+def diagnosed(net, x):
+    with amp.diagnose(raise_on_nonfinite=False) as diagnosis, autograd.record():
+        net(x).backward()
+    return diagnosis
+
+
+@pytest.mark.parametrize("name, kind", [("weight", "parameter"), ("running_var", "statistic")])
+def test_diagnosis_names_a_ruined_parameter(name, kind, dtype, hybrid):
+    amp.init(dtype)
+    net = model(hybrid=hybrid)
+    param = next(iter(net.collect_params(f".*{name}").values()))
+    param.data()[0] = np.nan
+    diagnosis = diagnosed(net, exact(X))
+    assert (diagnosis.layer, diagnosis.kind) == (param.name, kind) and param.name in str(diagnosis)
+
+
+@pytest.mark.parametrize("x, slope, kind", [(np.nan, 1, "loss"), (1, np.inf, "gradient")])
+def test_diagnosis_around_backward_alone_says_what_was_not_finite(x, slope, kind, hybrid):
+    amp.init("bfloat16")
+    net = chain(1, 1, 1)
+    net.hybridize(hybrid)
+    with autograd.record():
+        loss = net(nd.full((1, 1), x))
+    with pytest.raises(FloatingPointError, match=f"the {kind} of"), amp.diagnose():
+        loss.backward(nd.full((1, 1), slope))
+
+
+@pytest.mark.parametrize("op, kind", [("log", "output"), ("sqrt", "gradient")])
+def test_diagnosis_says_when_float32_fails_there_too(op, kind, dtype, hybrid):
+    amp.init(dtype)
+    net = Model(lambda F, x, layers: getattr(F, op)(layers(x)), chain(1, 1, 0))
+    net.hybridize(hybrid)
+    diagnosis = diagnosed(net, nd.ones((1, 1)))
+    assert op in diagnosis.layer and diagnosis.kind == kind
+    assert "float32 fails there too" in str(diagnosis) and "bfloat16" not in str(diagnosis)

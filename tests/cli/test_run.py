@@ -1,0 +1,117 @@
+"""`gluon-mp run` behaves as `python` does, with mixed precision on."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gluon_mp._cli import main
+from gluon_mp._native import machine
+
+ROOT = str(Path(__file__).parents[2])
+RUN = ["-m", "gluon_mp", "run"]
+LAYER = """
+import mxnet as mx
+layer = mx.gluon.nn.Dense(1, in_units=1, use_bias=False)
+layer.initialize(mx.init.Constant(1 / 3))
+layer.hybridize()
+def third():
+    return layer(mx.nd.ones((1, 1))).asscalar().item()
+"""
+
+
+@pytest.fixture
+def python(tmp_path):
+    def run(script, *words, text="", **environment):
+        (tmp_path / "program.py").write_text(script)
+        env = {**os.environ, "PYTHONPATH": ROOT, **environment}
+        options = {"capture_output": True, "text": True, "timeout": 200}
+        return subprocess.run(
+            [sys.executable, *words], cwd=tmp_path, env=env, input=text, **options
+        )
+
+    return run
+
+
+@pytest.mark.parametrize("command", [["program.py"], ["-m", "program"]])
+def test_the_program_sees_what_python_gives_it(python, command):
+    script = """
+import json, sys
+print(json.dumps([sys.argv, sys.path, __name__, __file__, input(), "mxnet" in sys.modules]))
+raise KeyError("its own")
+"""
+    words = [*command, "--threads", "-m", "a b", "--", "--help"]
+    plain, ours = (python(script, *start, *words, text="typed\n") for start in ([], RUN))
+    assert json.loads(ours.stdout) == json.loads(plain.stdout)
+    assert (ours.returncode, ours.stderr.splitlines()[:-1]) == (1, plain.stderr.splitlines())
+
+
+def test_signals_and_another_sitecustomize_reach_it(python, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text("MARK = 7")
+    script = """
+import os, signal, sitecustomize
+print(sitecustomize.MARK, os.environ["OMP_NUM_THREADS"], flush=True)
+os.kill(os.getpid(), signal.SIGTERM)
+"""
+    done = python(
+        script, *RUN, "--threads", "3", "program.py", PYTHONPATH=f"{ROOT}:{tmp_path}/site"
+    )
+    assert (done.stdout, done.returncode) == ("7 3\n", -signal.SIGTERM)
+
+
+def test_a_stock_program_and_its_workers_are_mixed_and_it_reports(python, tmp_path):
+    script = f"""{LAYER}
+if __name__ == "__main__":
+    import multiprocessing
+    from mxnet.contrib import amp
+    amp.init()
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(third(), pool.apply(third))
+    trainer = mx.gluon.Trainer(layer.collect_params(), "adam")
+    amp.init_trainer(trainer)
+    for x in (1, float("nan"), 1):
+        with mx.autograd.record():
+            with amp.scale_loss(layer(mx.nd.full((1, 1), x)), trainer) as loss:
+                loss.backward()
+        trainer.step(1)
+    layer.save_parameters("net.params")
+    trainer.save_states("net.states")
+    print(layer.weight.data().dtype.names, mx.nd.load("net.params")["weight"].dtype.__name__)
+    raise SystemExit(3)
+"""
+    done = python(script, *RUN, "--opt-level", "O2", "program.py")
+    assert done.stdout.split() == ["0.333984375"] * 2 + ["('bfloat16',)", "float32"], done.stderr
+    assert done.returncode == 3 and b"gluon_mp" not in (tmp_path / "net.states").read_bytes()
+    assert "in bfloat16: FullyConnected" in done.stderr and "1 of 3 checked steps" in done.stderr
+
+
+def test_a_program_may_call_init_itself(python):
+    script = f"from gluon_mp import amp\namp.init('float16'){LAYER}print(third())"
+    assert python(script, *RUN, "program.py").stdout == "0.333251953125\n"
+
+
+@pytest.mark.parametrize(
+    "words, cause",
+    [
+        ([], "give a script"),
+        (["nowhere.py"], "no script nowhere.py"),
+        (["-m", "no_such_module"], "no module named no_such_module"),
+        (["--fast", __file__], "--fast"),
+        (["--threads", "0", __file__], "at least 1"),
+        (["--opt-level", "02", __file__], "the letter O"),
+        (["--target-dtype", "float8", __file__], "float8"),
+        (["--target-dtype", "bfloat16", __file__], "no bfloat16 on a GPU"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_the_program_starts(words, cause, capsys, monkeypatch):
+    monkeypatch.setattr(machine, "gpu_count", lambda: 1)
+    monkeypatch.setattr(os, "execve", None)
+    with pytest.raises(SystemExit) as stop:
+        main.main(["run", *words])
+    (line,) = (capsys.readouterr().err or stop.value.code).splitlines()
+    assert cause in line
