@@ -259,7 +259,7 @@ def translate(
     # Each of those operators shows one output, so the nodes and the internals correspond.
     shapes = _shapes(symbol, arrays, sample)
     results: list[str] = []
-    made, constants = [], [numpy_helper.from_array(a, name) for name, a in arrays.items()]
+    made, constants = [], []
     for index, (entry, shape) in enumerate(zip(entries, shapes, strict=True)):
         if entry["op"] == "null":
             results.append(entry["name"])
@@ -277,6 +277,8 @@ def translate(
         made += node.made
         constants += node.constants
     made.append(helper.make_node("Identity", [results[-1]], ["logits"]))
+    used = {name for node in made for name in node.input}  # a fixed gamma is not
+    constants += [numpy_helper.from_array(a, name) for name, a in arrays.items() if name in used]
     data, logits = (
         helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *shape])
         for name, shape in (("data", sample), ("logits", shapes[-1][1:]))
