@@ -2,7 +2,6 @@
 
 python benchmarks/step_overhead.py resnet   # checking and scaling, against a ResNet-50 step
 python benchmarks/step_overhead.py tiny     # an MLP of width 64, against the stock Trainer
-python benchmarks/step_overhead.py sparse   # a sparse Embedding under Adam, against stock float32
 python benchmarks/step_overhead.py memory   # resident memory over 5,000 steps
 """
 
@@ -112,34 +111,6 @@ def tiny(args: argparse.Namespace) -> None:
             )
 
 
-def sparse(args: argparse.Namespace) -> None:
-    """Whole steps. The stock side runs with casting off."""
-    ids, labels = nd.random.randint(0, 30000, (256, 20)).astype("float32"), nd.arange(256)
-    loss_fn = gluon.loss.SoftmaxCrossEntropyLoss()
-
-    def side(kind: Any, casts: bool) -> Step:
-        net = gluon.nn.HybridSequential()
-        net.add(gluon.nn.Embedding(30000, 128, sparse_grad=True), gluon.nn.Dense(1024))
-        net.initialize()
-        net.hybridize()
-        trainer = kind(net.collect_params(), "adam")
-
-        def step() -> None:
-            with amp.autocast(casts), autograd.record():
-                loss = loss_fn(net(ids), labels)
-            loss.backward()
-            trainer.step(256)
-
-        return step
-
-    amp.init("bfloat16")
-    times = in_turn(side(gluon.Trainer, False), side(gluon_mp.Trainer, True), args.rounds, steps=3)
-    print(
-        f"stock takes {1e3 * statistics.median(a for a, _ in times):.1f} ms a step, "
-        f"and we are {statistics.median(a / b for a, b in times):.2f} times as fast"
-    )
-
-
 def memory(args: argparse.Namespace) -> None:
     """With masters, BatchNorm, clipping, and a scale that keeps growing until it overflows."""
     amp.init("float16", opt_level="O2")
@@ -157,7 +128,7 @@ def memory(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (resnet, tiny, sparse, memory)}
+    parts = {part.__name__: part for part in (resnet, tiny, memory)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

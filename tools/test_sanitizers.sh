@@ -17,4 +17,5 @@ LD_PRELOAD="$($compiler -print-file-name=libasan.so) $($compiler -print-file-nam
     ASAN_OPTIONS=detect_leaks=0 GLUON_MP_LIBRARY_DIR=$PWD/$build/gluon_mp/_native \
     "$python" -m pytest -q --capture=sys -k "not portable" tests/native tests/graph tests/test_arrays.py \
     tests/runtime/test_gradients.py tests/optimizer/test_fused_step_on_the_engine.py \
-    tests/optimizer/test_states_and_masters.py
+    tests/optimizer/test_states_and_masters.py tests/optimizer/test_storage.py \
+    tests/training/test_recompute.py

@@ -150,7 +150,7 @@ def loaded(value: Any, entry: dict[str, Any], tensors: Tensors) -> Any:
 
 
 def packed(form: Form, shape: tuple[int, ...], words: np.ndarray) -> Packed:
-    if words.dtype != np.int32 or words.shape != (form.words(shape),):
+    if not form or words.dtype != np.int32 or words.shape != (form.words(shape),):
         raise ValueError(f"a state in the form {form.name} has the wrong size; use an earlier copy")
     return Packed(form, shape, to_device(words, "int32", mx.cpu()))
 

@@ -20,9 +20,9 @@ from .._training.trainer import Trainer
 _MOST_NAMES = 6
 
 
-def start(settings: dict[str, Any]) -> None:
+def start(settings: dict[str, Any], storage: dict[str, str]) -> None:
     amp.init(**settings, adopt_trainers=True)
-    runtime.is_provisional = True
+    runtime.is_provisional, runtime.storage = True, storage
     if runtime.policy and runtime.policy.parameter_dtype in HALVES:
         runtime.on_model = functools.partial(_prepare, WeakSet())
     stand_ins = {name: getattr(amp, name) for name in patch_table.STOCK_AMP_NAMES}

@@ -14,9 +14,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from .._dtypes import BFLOAT16, FLOAT16
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
 from .._native import machine
 from .._policy.levels import make_policy
+from ..optimizer._storage import parse_storage
 from .errors import InputError
 from .threads import share_of_cores
 
@@ -39,6 +40,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--target-dtype", metavar="DTYPE", help="bfloat16 or float16; by default the device's")
     add("--opt-level", metavar="LEVEL", default="O1", help="O0 to O3; O1 by default")
     add("--no-auto-layout", action="store_true", help="leave the layout pass out")
+    add("--master", metavar="FORM", default=FLOAT32, help="float32, split, compact or stochastic")
+    add("--state-dtype", metavar="DTYPE", default=FLOAT32, help="float32, bfloat16 or int8")
     add("--threads", type=int, metavar="N", help="by default OMP_NUM_THREADS, or else all cores")
     add("-m", nargs=argparse.REMAINDER, dest="module", help="a module, and its arguments")
     add("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
@@ -71,6 +74,7 @@ def main(argv: Sequence[str]) -> None:
         policy = make_policy(
             options.target_dtype or (FLOAT16 if has_gpu else BFLOAT16), options.opt_level
         )
+        storage = parse_storage(options.master, options.state_dtype)
     except ValueError as error:
         raise InputError(str(error)) from error
     if has_gpu and policy.dtype == BFLOAT16:
@@ -87,6 +91,7 @@ def main(argv: Sequence[str]) -> None:
             "opt_level": policy.level,
             "layout_optimization": not options.no_auto_layout,
         },
+        "storage": vars(storage),
         "pid": os.getpid(),
         "prefix": sys.prefix,
     }

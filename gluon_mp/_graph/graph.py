@@ -73,6 +73,8 @@ class Source:
     is_sparse: bool = False
     #: False for an exported graph's data, which its user may feed in another dtype.
     is_dtype_known: bool = True
+    #: A Parameter of a Block that `recompute` has marked.
+    is_recomputed: bool = False
 
     @property
     def is_parameter(self) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from .._dtypes import FLOAT32, HALVES
 from .._native.program import OPERATOR, Instruction, operator_attrs
 from .graph import CAST, VARIABLE, Graph, Node, Type, Value, walk
+from .recomputed import recomputed_layers
 from .signatures import SIGNATURES, updated_inputs
 
 
@@ -53,7 +54,7 @@ def group_programs(graph: Graph, is_body: bool = False) -> Graph:
         repeated = value in outputs and value.node.is_native
         outputs.append(copy(value, value.dtype, stages[value.node]) if repeated else value)
     nodes = walk(outputs)
-    exported = set(outputs)
+    exported, recomputed = set(outputs), recomputed_layers(nodes)
     for node in nodes:
         stage = stages[node] if node.is_native else None
         exported.update(v for v in node.inputs if v.node.is_native and stages[v.node] != stage)
@@ -71,7 +72,7 @@ def group_programs(graph: Graph, is_body: bool = False) -> Graph:
             stock[depth[node]].append(node)
     for stage in sorted({*members, *stock}):
         if stage in members:
-            new.update(_program(members[stage], exported, new, is_body))
+            new.update(_program(members[stage], exported, new, is_body, recomputed))
         for node in stock[stage]:
             rebuilt = node.but(inputs=[new[value] for value in node.inputs])
             new.update(zip(node.results, rebuilt.results, strict=True))
@@ -118,7 +119,11 @@ def _shared_half_inputs(graph: Graph, stages: dict[Node, int]) -> set[Value]:
 
 
 def _program(
-    nodes: list[Node], exported: set[Value], new: dict[Value, Value], is_body: bool
+    nodes: list[Node],
+    exported: set[Value],
+    new: dict[Value, Value],
+    is_body: bool,
+    recomputed: set[Node],
 ) -> dict[Value, Value]:
     inside = set(nodes)
     inputs = list(dict.fromkeys(v for n in nodes for v in n.inputs if v.node not in inside))
@@ -130,7 +135,11 @@ def _program(
     statistics = {number[node.inputs[i]] for node in nodes for i in updated_inputs(node)}
     instructions = [
         Instruction(
-            n.op, n.name, [t.dtype for t in n.types], [number[v] for v in n.inputs], n.attrs
+            n.op,
+            n.name,
+            [t.dtype for t in n.types],
+            [number[v] for v in n.inputs],
+            n.attrs | {"recompute": "1"} if n in recomputed else n.attrs,
         )
         for n in nodes
     ]

@@ -15,6 +15,7 @@ from .._native import loader, machine
 from .._policy.levels import Policy
 from .._runtime import patch_table, scopes
 from .._runtime.nesting import arrays_in, map_leaves
+from .memory import Memory, measure_memory
 from .profile import Layer, Profiler
 from .trials import in_float32, policy_for, step_seconds, under
 
@@ -30,6 +31,8 @@ class Explanation:
     #: Seconds for a forward and backward pass, under "float32", "mixed" and "pure 16-bit".
     step_seconds: dict[str, float]
     verdict: list[str]
+    #: Its `sizes` and `savings` are in bytes.
+    memory: Memory
 
     def __repr__(self) -> str:
         total = sum(layer.seconds for layer in self.layers) or 1
@@ -49,7 +52,9 @@ class Explanation:
         for name, seconds in self.step_seconds.items():
             ratio = self.step_seconds[FLOAT32] / seconds
             lines.append(f"  {name:<12}{seconds * 1e3:10.2f} ms  {ratio:.2f}x")
-        return "\n".join([*lines, "", "Verdict:", *(f"- {line}" for line in self.verdict)])
+        return "\n".join(
+            [*lines, "", repr(self.memory), "", "Verdict:", *(f"- {line}" for line in self.verdict)]
+        )
 
 
 def explain(net: Block, *inputs: Any) -> Explanation:
@@ -71,6 +76,7 @@ def explain(net: Block, *inputs: Any) -> Explanation:
         net(*inputs)  # deferred parameters get their shapes here, not on the copies
         with under(net, policy):
             mixed = step_seconds(net, inputs)
+            memory = measure_memory(net, inputs)
             with scopes.observed_by(Profiler()) as profiler, autograd.record():
                 net(*inputs)
                 profiler.layers.clear()  # that pass compiled the graph
@@ -87,7 +93,7 @@ def explain(net: Block, *inputs: Any) -> Explanation:
         verdict += _machine_causes(policy)
     verdict += _model_causes(net, policy, profiler, gain)
     times = {FLOAT32: plain, "mixed": mixed, "pure 16-bit": pure}
-    return Explanation(profiler.layers, times, verdict)
+    return Explanation(profiler.layers, times, verdict, memory)
 
 
 def _gain_of_larger_batch(net: Block, inputs: Sequence[Any], seconds: float) -> float:

@@ -30,11 +30,14 @@ class Form(enum.IntEnum):
 
     def words(self, shape: tuple[int, ...]) -> int:
         """How many 32-bit words hold a tensor."""
+        if self is Form.FLOAT32:
+            return math.prod(shape)
         block = _BLOCK // (2 if self in (Form.SPLIT, Form.BFLOAT16) else 4)
         headers = 8 if self in (Form.SIGNED, Form.MAGNITUDE) else 0
         return -(-math.prod(shape) // _BLOCK) * (block + headers)
 
 
+# Pickles of optimizer states name this class and `Form`, so they can neither move nor be renamed.
 @dataclass(eq=False)
 class Packed:
     """A master or a moment that is not stored as float32."""

@@ -128,7 +128,14 @@ def _compile(
 ) -> Compiled:
     names = model.symbol.list_inputs()
     sources = {
-        name: Source(fact.dtype, x.shape, fact.role, fact.wants_gradient, fact.is_sparse)
+        name: Source(
+            fact.dtype,
+            x.shape,
+            fact.role,
+            fact.wants_gradient,
+            fact.is_sparse,
+            is_recomputed=fact.is_recomputed,
+        )
         for name, x, fact in zip(names, arrays, facts, strict=True)
     }
     graph, holds_sizes = symbols.read(model.symbol, sources)

@@ -26,6 +26,7 @@ from .._mxnet.arrays import (
     wait_for_writers,
 )
 from .._native import program
+from .recomputation import is_recomputed
 from .state import runtime
 
 
@@ -38,6 +39,7 @@ class Facts:
     role: Role
     wants_gradient: bool
     is_sparse: bool
+    is_recomputed: bool
 
 
 facts = functools.cache(Facts)
@@ -63,6 +65,9 @@ class Known:
     def role(self) -> Role:
         raise NotImplementedError
 
+    def is_recomputed(self) -> bool:
+        return False
+
     def request(self, mark: bytes) -> str | None:
         """The `grad_req` that came with this mark of autograd's, or None if that is not certain."""
         raise NotImplementedError
@@ -76,7 +81,14 @@ class Known:
             if mark != self._mark:
                 self._follow(mark)
             wants_gradient = self.is_direct or history_by(mark) is not History.CONSTANT
-        return facts(self.dtype, len(self.shape), self.role(), wants_gradient, self.is_sparse)
+        return facts(
+            self.dtype,
+            len(self.shape),
+            self.role(),
+            wants_gradient,
+            self.is_sparse,
+            self.is_recomputed(),
+        )
 
     def _follow(self, mark: bytes) -> None:
         request = self.request(mark) if history_by(mark) is History.LEAF else None
@@ -125,6 +137,9 @@ class _OfParameter(Known):
             return Role.KEPT
         return Role.FROZEN if param.grad_req == "null" else Role.WEIGHT
 
+    def is_recomputed(self) -> bool:
+        return is_recomputed(self.parameter())
+
     def request(self, mark: bytes) -> str | None:
         # `attach_grad` gives the array another gradient and request, behind its Parameter's back.
         param: Any = self.parameter()
@@ -166,7 +181,7 @@ def facts_of(array: nd.NDArray, recording: bool, role: Role) -> Facts:
     if entry := runtime.known.get(id(array)):
         return entry.facts(recording)
     wanted = recording and wants_gradient(array)
-    return facts(dtype_of(array), array.ndim, role, wanted, array.stype != "default")
+    return facts(dtype_of(array), array.ndim, role, wanted, array.stype != "default", False)
 
 
 def distrust_versions() -> None:

@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from mxnet import Context, nd
 from mxnet.gluon import Block, Parameter
@@ -56,6 +56,15 @@ class Runtime:
         self.on_module: Callable[[Any], None] | None = None
         #: Called with each outermost Block, before it runs. `gluon-mp run` gives it its dtypes.
         self.on_model: Callable[[Block], None] | None = None
+
+        #: The `master` and `state_dtype` that `gluon-mp run` gives to adopted optimizers.
+        self.storage: dict[str, str] = {}
+        #: The workings of the live Trainers. One loss may reach the parameters of any of them.
+        self.steppers: WeakSet[Any] = WeakSet()
+        #: The checked steps of all Trainers so far, and how many of those were skipped.
+        self.steps = self.skipped_steps = 0
+        #: How many keys Trainers have opened on each type of kvstore, whose servers they share.
+        self.store_keys: dict[str, int] = defaultdict(int)
 
         #: Parameters' arrays, by `id`.
         self.known: dict[int, Known] = {}

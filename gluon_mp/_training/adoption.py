@@ -13,13 +13,12 @@ from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
 from .._files import replacing
 from .._mxnet.buffers import parameter_dtype, weights_of
 from .._mxnet.trainers import Parts, StockTrainer, is_horovod
-from .._runtime.state import active_policy
+from .._runtime.state import active_policy, runtime
 from .._warnings import warn_once
 from ..optimizer._mixin import with_masters
 from ..optimizer._state import State, leaves_of, rebuilt
 from ..optimizer._stock_states import as_stock, without_mixin
 from ..optimizer._storage import float32_moments, float32_weight, set_storage
-from .peers import PEERS
 from .trainer import Trainer, attach, make_stepper
 
 
@@ -30,7 +29,7 @@ class StepCount(NamedTuple):
 
 def step_count() -> StepCount:
     """The checked steps of all trainers in this process, and how many of them were skipped."""
-    return StepCount(PEERS.steps, PEERS.skipped_steps)
+    return StepCount(runtime.steps, runtime.skipped_steps)
 
 
 def equip_in_place(trainer: Any, loss_scaler: Any, max_grad_norm: float | None) -> None:
@@ -43,11 +42,10 @@ def equip_in_place(trainer: Any, loss_scaler: Any, max_grad_norm: float | None) 
         raise TypeError(f"amp.init_trainer takes a gluon.Trainer, not {type(trainer).__name__}")
 
 
-def adopt_trainer(trainer: StockTrainer, master: str = FLOAT32, state_dtype: str = FLOAT32) -> None:
+def adopt_trainer(trainer: StockTrainer) -> None:
     """Gives our step to the trainer of a program that does not know of us.
 
     Call it when `gluon.Trainer.__init__` has returned. A subclass's own may still be running.
-    `master` and `state_dtype` go to its optimizer, unless the program has chosen a storage itself.
     """
     if isinstance(trainer, Trainer):
         return
@@ -59,9 +57,14 @@ def adopt_trainer(trainer: StockTrainer, master: str = FLOAT32, state_dtype: str
     parts.updaters[:] = [_StockFiles(parts, asked_for_masters) for _ in parts.updaters]
     _become(_Adopted, trainer, None, None)
     trainer._stepper.needs_scaled_loss = True
-    _keep_masters(parts.optimizer)
-    if parts.optimizer._storage is None:
-        set_storage(parts.optimizer, master, state_dtype)
+    _keep_masters(adopt_optimizer(parts.optimizer))
+
+
+def adopt_optimizer(optimizer: Any) -> Any:
+    """Gives it the mixin and the command's storage, unless the program has chosen one itself."""
+    if with_masters(optimizer)._storage is None:
+        set_storage(optimizer, **runtime.storage)
+    return optimizer
 
 
 def _keep_masters(optimizer: Any) -> None:
@@ -156,7 +159,7 @@ class _StockFiles(mx.optimizer.Updater):
         super().set_states(states)
         if self.optimizer is not before:
             self._asked_for_masters = bool(self.optimizer.multi_precision)
-            _keep_masters(with_masters(self.optimizer))
+            _keep_masters(adopt_optimizer(self.optimizer))
             if before._storage is not None:
                 set_storage(self.optimizer, **vars(before._storage))
 

@@ -15,6 +15,7 @@ from .._mxnet.structure import storage_type
 from .._mxnet.trainers import state_of
 from .._native.fused_step import FusedStep, Rule, Settings, connected
 from .._native.packing import Form, Packed
+from .._runtime import barriers
 from .._runtime.casts import convert
 from .._runtime.half_parameters import copy_as
 from ..optimizer._state import State
@@ -149,6 +150,7 @@ def _wide(weight: nd.NDArray, master: Any) -> nd.NDArray:
 
 
 def _write(values: dict[Parameter, list[nd.NDArray]]) -> None:
+    barriers.before_anything()
     with autograd.pause():
         for param, sources in values.items():
             for weight, source in zip(weights_of(param), sources, strict=True):

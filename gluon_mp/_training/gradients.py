@@ -27,7 +27,7 @@ class Stage(Flag):
     REDUCED = auto()
 
 
-class Source(Enum):
+class Origin(Enum):
     """The loss that the gradients come from."""
 
     PLAIN = auto()
@@ -38,7 +38,7 @@ class Source(Enum):
 
 
 class Scale(NamedTuple):
-    source: Source = Source.PLAIN
+    origin: Origin = Origin.PLAIN
     #: The factor on the loss.
     of_loss: float = 1.0
     #: The factor that the gradients carry, which is 1 once they are unscaled.
@@ -84,7 +84,7 @@ class Gradients:
         if written:
             self._reopen(1.0)
             self.fresh |= written
-            if self.scale.source is Source.OVERHEARD:
+            if self.scale.origin is Origin.OVERHEARD:
                 self.scale = _UNSCALED_LOSS
         return written
 
@@ -95,8 +95,8 @@ class Gradients:
 
     def _differs(self, factor: float) -> bool:
         """Whether the gradients carry another factor from a loss of their own."""
-        source, of_loss, carried = self.scale
-        return source is Source.NAMED and carried == of_loss != factor
+        origin, of_loss, carried = self.scale
+        return origin is Origin.NAMED and carried == of_loss != factor
 
     def refuse_change(self, factor: float) -> None:
         if self._differs(factor) and self.accumulates():
@@ -111,7 +111,7 @@ class Gradients:
         self.collect()
         # Gradients that this `backward` adds to, or does not reach, must carry the same factor.
         self._reopen(factor / self.scale.carried)
-        self.scale = Scale(Source.NAMED, factor, factor)
+        self.scale = Scale(Origin.NAMED, factor, factor)
 
     def overhear(self, factor: float) -> Callable[[], None]:
         """Until its result is called, new gradients come from a loss scaled for other trainers."""
@@ -129,8 +129,8 @@ class Gradients:
                     factor,
                     "Give scale_loss a list of all the trainers that the loss reaches.",
                 )
-            elif before != Scale(Source.NAMED, factor, factor):
-                self.scale = Scale(Source.OVERHEARD, factor, factor)
+            elif before != Scale(Origin.NAMED, factor, factor):
+                self.scale = Scale(Origin.OVERHEARD, factor, factor)
 
         return finish
 
@@ -208,7 +208,7 @@ class Gradients:
         if votes[0]:
             distances = np.abs(np.log2(known) - votes[1:3, None] / votes[0])
             of_loss, carried = (known[at] for at in distances.argmin(axis=1))
-            self.scale = Scale(Source.PLAIN if of_loss == 1 else Source.NAMED, of_loss, carried)
+            self.scale = Scale(Origin.PLAIN if of_loss == 1 else Origin.NAMED, of_loss, carried)
 
     def multiply(self, factor: float) -> None:
         if factor != 1:

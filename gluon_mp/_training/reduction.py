@@ -11,9 +11,11 @@ from .._mxnet.buffers import weights_of
 from .._mxnet.trainers import Parts
 from .._runtime.casts import convert
 from .._runtime.half_parameters import copy_as
+from .._runtime.state import runtime
 from ..optimizer._stock_states import for_servers
-from .peers import PEERS
 
+# Stock trainers number their keys from 0, and MXNet's choice of a server overflows at 215,000.
+_FIRST_KEY = 50_000
 _IN_ONE_PROCESS = ("local", "device", "nccl")
 
 
@@ -101,7 +103,9 @@ class Reducer:
             self._take_keys()
 
     def _take_keys(self) -> None:
-        self._first_key = PEERS.reserve_keys(self._parts.kind, len(self._parts.params) + 1)
+        """Keys of its own, which are alike on ranks that start their trainers alike."""
+        self._first_key = _FIRST_KEY + runtime.store_keys[self._parts.kind]
+        runtime.store_keys[self._parts.kind] += len(self._parts.params) + 1
 
     def reopen_keys(self) -> None:
         """Takes over a stock trainer's kvstore, whose keys may carry 16-bit values."""

@@ -11,18 +11,20 @@ from mxnet.gluon import Parameter
 from .._checkpoint import states
 from .._checkpoint.records import count
 from .._dtypes import FLOAT32, HALVES
+from .._mxnet.arrays import is_gpu
 from .._mxnet.buffers import grads_on, mark_fresh, parameter_dtypes, trainer_of, weights_on
 from .._mxnet.optimizers import numbers_of
 from .._mxnet.trainers import Parts
+from .._native import loader
 from .._runtime import patch_table, statistics
 from .._runtime.patches import Hold
-from .._runtime.state import active_policy
+from .._runtime.recomputation import is_recomputed
+from .._runtime.state import active_policy, runtime
 from .._runtime.statistics import Owner
 from .._warnings import warn_once
 from ..optimizer._mixin import scaling_gradients, with_masters
 from . import survey
-from .gradients import Gradients, Source, Stage
-from .peers import PEERS
+from .gradients import Gradients, Origin, Stage
 from .reduction import Reducer
 from .scalers import Scaling, number
 from .schedules import Schedule
@@ -67,11 +69,11 @@ class Stepper:
         self._watch: Hold | None = None
         # Forward passes before this trainer are not its to undo.
         self.settle(skipped=False)
-        PEERS.steppers.add(self)
+        runtime.steppers.add(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _last_step=statistics.now())
-        PEERS.steppers.add(self)
+        runtime.steppers.add(self)
 
     def configure(self, loss_scaler: Any, max_grad_norm: float | None) -> None:
         limit = self._max_grad_norm
@@ -140,23 +142,31 @@ class Stepper:
             self._watch_statistics()
         self.follow_policy()
         if not parts.has_store:
-            self._mind_idle_master()
+            self._mind_idle_options()
             self.reducer.open_store(locally=bool(because))
         parts.open_keys()
         return bool(because)
 
-    def _mind_idle_master(self) -> None:
+    def _mind_idle_options(self) -> None:
         storage, params = self.parts.optimizer._storage, self.parts.params
         if storage and storage.master != FLOAT32 and parameter_dtypes(params).isdisjoint(HALVES):
             warn_once(
                 f"master={storage.master!r} saves nothing, since no weight here is 16-bit. "
                 "Use opt_level='O2', or gluon_mp.cast."
             )
+        is_native = not (loader.absence() or is_gpu(self.parts.contexts[0]))
+        policy = active_policy()
+        is_mixed = (policy and policy.casts) or not parameter_dtypes(params).isdisjoint(HALVES)
+        if any(map(is_recomputed, params)) and not (is_native and is_mixed):
+            warn_once(
+                "recompute saves nothing here. It acts on the native core's layers, which need a "
+                "CPU and mixed precision."
+            )
 
     def _reduce(self) -> None:
         if self.overrides.reduction or self.parts.store is not None:
             self.gradients.reduce(
-                self.reducer, lambda: [peer.scaling.scaler.loss_scale for peer in PEERS.steppers]
+                self.reducer, lambda: [peer.scaling.scaler.loss_scale for peer in runtime.steppers]
             )
 
     def allreduce(self, on_store: Callable[[], None]) -> None:
@@ -198,7 +208,7 @@ class Stepper:
             return True
         if not ignore_stale and len(gradients.fresh) < len(trainable) * len(parts.contexts):
             self._refuse_stale(trainable)
-        if checks and gradients.scale.source is Source.PLAIN and gradients.fresh:
+        if checks and gradients.scale.origin is Origin.PLAIN and gradients.fresh:
             self._mind_missing_scale()
         if reduce:
             self._reduce()
@@ -238,7 +248,7 @@ class Stepper:
         gradients.take_edits()
         work = self._work(trainable)
         factors = [1 / gradients.scale.carried] * len(work)
-        PEERS.steps += checks
+        runtime.steps += checks
         if stock_scaler is not None and stock_scaler.has_overflow(self.parts.params):
             self._finish(skipped=True)
             return False
@@ -318,8 +328,8 @@ class Stepper:
             self.is_applying = False
 
     def _tell_scaler(self, finite: bool) -> bool:
-        scaler, (source, of_loss, _) = self.scaling.scaler, self.gradients.scale
-        return scaler._update(finite, scaler.loss_scale if source is Source.PLAIN else of_loss)
+        scaler, (origin, of_loss, _) = self.scaling.scaler, self.gradients.scale
+        return scaler._update(finite, scaler.loss_scale if origin is Origin.PLAIN else of_loss)
 
     def _skip(self, work: list[_Work], overflows: np.ndarray) -> None:
         culprit = None if self._tell_scaler(finite=False) else self._first_bad(work, overflows)
@@ -342,7 +352,7 @@ class Stepper:
 
     def _finish(self, skipped: bool) -> None:
         self.skipped_steps += skipped
-        PEERS.skipped_steps += skipped
+        runtime.skipped_steps += skipped
         self.gradients.clear()
         self.settle(skipped)
 
@@ -353,7 +363,7 @@ class Stepper:
     def _owner_of(self, param: Parameter) -> Owner:
         if self._owns(param):
             return Owner.SELF
-        owners = [other.gradients for other in PEERS.steppers if other._owns(param)]
+        owners = [other.gradients for other in runtime.steppers if other._owns(param)]
         if any(gradients.accumulates() for gradients in owners):
             return Owner.OTHER_ACCUMULATING
         return Owner.OTHER if owners or trainer_of(param) is not None else Owner.NOBODY

@@ -11,9 +11,9 @@ from .._mxnet.arrays import dtype_of, invoke
 from .._mxnet.buffers import trainer_of
 from .._runtime import loss_heads
 from .._runtime.casts import convert
+from .._runtime.state import runtime
 from .._training.adoption import equip_in_place
-from .._training.gradients import Source
-from .._training.peers import PEERS
+from .._training.gradients import Origin
 from .._training.scalers import LossScaler, NoLossScaler
 from .._training.step import Stepper
 from .._training.trainer import steppers_of
@@ -75,7 +75,7 @@ def scale_loss(loss: Any, optimizer_or_trainer: Any) -> Iterator[Any]:
     for stepper in steppers:
         stepper.gradients.expect(factor)
     # The loss may reach the parameters of trainers that were not named, and they must unscale too.
-    others = [other for other in PEERS.steppers if _must_listen(other, steppers, factor)]
+    others = [other for other in runtime.steppers if _must_listen(other, steppers, factor)]
     listeners = [other.gradients.overhear(factor) for other in others]
     scaled = losses if factor == 1 else _multiplied(losses, factor)
     try:
@@ -97,7 +97,7 @@ def _multiplied(losses: list[nd.NDArray], factor: float) -> list[nd.NDArray]:
 
 
 def _must_listen(other: Stepper, named: list[Stepper], factor: float) -> bool:
-    if other in named or (factor == 1 and other.gradients.scale.source is Source.PLAIN):
+    if other in named or (factor == 1 and other.gradients.scale.origin is Origin.PLAIN):
         return False
     # Gradients of shared parameters are meant for a named trainer, or else for the newest one.
     if not all(other.members.isdisjoint(stepper.members) for stepper in named):

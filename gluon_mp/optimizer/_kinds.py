@@ -111,14 +111,22 @@ KINDS: dict[str, Kind] = {
 _HOMES = ("mxnet.optimizer.", "gluon_mp.optimizer", "gluonnlp.optimizer.bert_adam")
 
 
+def _is_at_home(thing: Any) -> bool:
+    return thing.__module__.startswith(_HOMES)
+
+
 def kind_of(cls: type) -> Kind | None:
     """The kind of exactly this class. A subclass may compute anything, so it has none."""
-    return KINDS.get(cls.__name__) if cls.__module__.startswith(_HOMES) else None
+    return KINDS.get(cls.__name__) if _is_at_home(cls) else None
 
 
 def moments_of(optimizer: Any) -> tuple[Form, ...] | None:
     """`Kind.moments` of the class that makes the optimizer's states, or None if it is unknown."""
-    maker = next(cls for cls in type(optimizer).__mro__ if "create_state" in vars(cls))
+    kinds = type(optimizer).__mro__
+    creators = (vars(cls).get("create_state_multi_precision") for cls in kinds)
+    if not all(_is_at_home(create) for create in creators if create):
+        return None
+    maker = next(cls for cls in kinds if "create_state" in vars(cls))
     if maker.__name__ == "Optimizer":
         return ()
     if maker.__name__ == "RMSProp" and optimizer.centered:

@@ -85,18 +85,16 @@ class MultiPrecisionMixin:
             An object whose `master` is a float32 array or None, and whose `inner` is the state of
             a float32 weight. What `master=` and `state_dtype=` store otherwise is opaque.
         """
-        if self._storage is not None:
-            storing.refuse_impossible(self._storage, weight)
-        wide = widened(weight)
-        state = State(None, blank_state(self, index, wide))
-        if dtype_of(weight) in HALVES and (self._storage or storing.Storage()).master == FLOAT32:
-            if keeps_masters(self):
-                state.master = wide
-            else:
-                _warn_of_lost_updates()
-        if self._storage is not None:
-            storing.settle(self, Update(index, weight, weight, state), keeps_masters(self))
-            weight.wait_to_read()
+        storage, is_half = self._storage, dtype_of(weight) in HALVES
+        if is_half and not keeps_masters(self):
+            _warn_of_lost_updates()
+        if storage is None:
+            wide = widened(weight)
+            master = wide if is_half and keeps_masters(self) else None
+            return State(master, blank_state(self, index, wide))
+        storing.refuse_impossible(storage, weight)
+        state = State(None, storing.blank_moments(self, index, weight))
+        storing.settle(self, Update(index, weight, weight, state), keeps_masters(self))
         return state
 
     def update_multi_precision(self: Any, index: Any, weight: Any, grad: Any, state: Any) -> None:

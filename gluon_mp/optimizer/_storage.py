@@ -8,13 +8,14 @@ from typing import Any
 import mxnet as mx
 from mxnet import nd
 
-from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES, name_of
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES, name_of
 from .._mxnet.arrays import dtype_of, is_gpu
 from .._mxnet.optimizers import updates_of
 from .._native import loader
 from .._native.packing import Form, Packed, round_randomly
 from ._kinds import moments_of
 from ._state import State, Update, classic, leaves_of, rebuilt, refresh_master, round_into, widened
+from ._stock_states import blank_state
 
 MASTERS = (FLOAT32, "split", "compact", "stochastic")
 STATE_DTYPES = (FLOAT32, BFLOAT16, "int8")
@@ -28,6 +29,7 @@ _MASTER_FORMS = {
 }
 
 
+# Pickles of optimizers and states name this class, so it can neither move nor be renamed.
 @dataclass(frozen=True)
 class Storage:
     """An optimizer's `master` and `state_dtype` arguments."""
@@ -43,11 +45,15 @@ class Storage:
 UNFITTED = Storage("unknown", "unknown")
 
 
-def set_storage(optimizer: Any, master: Any = FLOAT32, state_dtype: Any = FLOAT32) -> None:
-    """Checks the two arguments, and gives them to an optimizer that has the mixin."""
-    storage = Storage(
+def parse_storage(master: Any, state_dtype: Any) -> Storage:
+    return Storage(
         _choice("master", master, MASTERS), _choice("state_dtype", state_dtype, STATE_DTYPES)
     )
+
+
+def set_storage(optimizer: Any, master: Any = FLOAT32, state_dtype: Any = FLOAT32) -> None:
+    """Checks the two arguments, and gives them to an optimizer that has the mixin."""
+    storage = parse_storage(master, state_dtype)
     if storage.state_dtype != FLOAT32 and moments_of(optimizer) is None:
         raise ValueError(
             f"state_dtype={storage.state_dtype!r} cannot serve {type(optimizer).__name__}, whose "
@@ -95,6 +101,19 @@ def moment_forms(optimizer: Any, storage: Storage, size: int) -> list[Form]:
     if storage.state_dtype == BFLOAT16:
         return [form and Form.BFLOAT16 for form in forms]
     return list(forms)
+
+
+def blank_moments(optimizer: Any, index: Any, weight: nd.NDArray) -> Any:
+    """A new inner state. Packed moments start as zeros: float32 ones would fragment the heap."""
+    forms = moment_forms(optimizer, optimizer._storage, weight.size)
+    if forms and all(forms) and dtype_of(weight) in FLOATS:
+        small = blank_state(optimizer, index, nd.zeros((1, 1), weight.context))
+        pairs = zip(leaves_of(small), forms, strict=False)
+        ctx, shape = weight.context, weight.shape
+        return rebuilt(small, (x if x is None else Packed.zeros(f, shape, ctx) for x, f in pairs))
+    inner = blank_state(optimizer, index, wide := widened(weight))
+    _let_go(wide)
+    return inner
 
 
 def fit_moments(optimizer: Any, state: State, shape: tuple[int, ...]) -> None:

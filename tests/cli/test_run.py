@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gluon_mp._cli import main
-from gluon_mp._native import machine
+from gluon_mp._native import loader, machine
 
 ROOT = str(Path(__file__).parents[2])
 RUN = ["-m", "gluon_mp", "run"]
@@ -115,3 +115,21 @@ def test_a_mistake_gets_one_line_before_the_program_starts(words, cause, capsys,
         main.main(["run", *words])
     (line,) = (capsys.readouterr().err or stop.value.code).splitlines()
     assert cause in line
+
+
+@pytest.mark.skipif(bool(loader.absence()), reason="no native core")
+def test_the_storage_flags_reach_the_programs_trainer(python):
+    script = """
+import mxnet as mx
+layer = mx.gluon.nn.Dense(64, in_units=64, use_bias=False)
+layer.initialize()
+trainer = mx.gluon.Trainer(layer.collect_params(), "adam")
+with mx.autograd.record():
+    loss = layer(mx.nd.ones((1, 64)))
+loss.backward()
+trainer.step(1)
+master, moments = trainer._updaters[0].states[0]
+print(sum(part.words.size for part in (master, *moments)) * 4 / 64**2)
+"""
+    flags = ["--opt-level", "O2", "--master", "compact", "--state-dtype", "int8"]
+    assert python(script, *RUN, *flags, "program.py").stdout == "3.125\n"

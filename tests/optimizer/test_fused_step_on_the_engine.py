@@ -13,6 +13,7 @@ import gluon_mp
 from gluon_mp import optimizer as ours
 from gluon_mp._native import loader
 from gluon_mp._native.fused_step import sum_of_squares
+from gluon_mp.optimizer._mixin import with_masters
 
 pytestmark = pytest.mark.skipif(bool(loader.absence()), reason="no native core")
 
@@ -124,3 +125,40 @@ def test_sums_refuse_what_the_core_cannot_read(monkeypatch):
         sum_of_squares([nd.ones(2), nd.ones((2, 2)).tostype("csr")])
     monkeypatch.setenv("GLUON_MP_NATIVE", "0")
     assert sum_of_squares([nd.ones(2)]) is None
+
+
+@pytest.mark.parametrize("rows", [[], [3], [0, 1, 700, 4999]])
+def test_sums_read_the_rows_that_a_sparse_array_has(rows):
+    dense = np.zeros((5000, 7), np.float32)
+    dense[rows] = np.random.normal(size=(len(rows), 7))
+    # A larger array has been in its place before.
+    sparse = nd.full(dense.shape, np.inf).tostype("row_sparse")
+    nd.array(dense).tostype("row_sparse").copyto(sparse)
+    np.testing.assert_allclose(sum_of_squares([sparse]).asscalar(), np.square(dense).sum(), 1e-6)
+
+
+def test_gluonnlps_bertadam_gets_the_fused_step(monkeypatch):
+    class BERTAdam(mx.optimizer.Optimizer):
+        """Like GluonNLP's, it runs MXNet's AdamW operator, which corrects no bias."""
+
+        __module__ = "gluonnlp.optimizer.bert_adam"
+        beta1, beta2, epsilon = 0.9, 0.999, 1e-3
+
+        def create_state(self, index, weight):
+            return nd.zeros_like(weight), nd.zeros_like(weight)
+
+        def update(self, index, weight, grad, state):
+            rates = {"lr": 1, "eta": self.lr, "wd": self.wd, "epsilon": self.epsilon}
+            rescale = nd.array([self.rescale_grad])
+            nd.contrib.adamw_update(weight, grad, *state, rescale, out=weight, **rates)
+
+    def run(optimizer):
+        weight, updater = nd.arange(9), mx.optimizer.get_updater(optimizer)
+        for grad in 1, -3, 2:
+            updater(0, nd.arange(9) * grad, weight)
+        return weight.asnumpy()
+
+    options = {"learning_rate": 0.1, "wd": 0.2, "rescale_grad": 0.5}
+    expected = run(BERTAdam(**options))
+    monkeypatch.setattr(BERTAdam, "update", None)
+    np.testing.assert_allclose(run(with_masters(BERTAdam(**options))), expected, rtol=1e-5)

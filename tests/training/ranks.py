@@ -56,6 +56,14 @@ def small_cases(rank, kvstore):
     step(net, sgd(net, options={"learning_rate": 1}, kvstore=kvstore), [1, 2**-13][rank])
     found["exact sum from rank 0's weight"] = net.values
 
+    for master in "split", "compact", "stochastic":
+        net = Weight("bfloat16", shape=(64, 64))
+        options = {"momentum": 0.5, "master": master, "state_dtype": "int8"}
+        trainer = sgd(net, options=options, kvstore=kvstore)
+        for _ in range(2):
+            step(net, trainer, 1 + rank)
+        found[master] = weights(net).tolist()
+
     amp.init("float16")
     net = Weight()
     trainer = sgd(net, kvstore=kvstore)
@@ -123,6 +131,9 @@ def check(folder):
     assert found == other
     assert found["first step"] == approx([0.7])
     assert found["exact sum from rank 0's weight"] == [-(2**-13)]
+    for master in "split", "compact", "stochastic":
+        assert np.mean(found[master]) == approx(0.25, abs=0.001)
+    assert len(set(found["stochastic"])) > 1
     assert found["hidden overflow"] == [False, 32768, 1]
     assert found["no data on one rank"] == approx([0.8, 1])
     assert found["nor a scaled loss on the other"] == [0.75]

@@ -14,6 +14,7 @@ from pytest import approx
 import gluon_mp
 from gluon_mp import amp, load_checkpoint, save_checkpoint
 from gluon_mp._native import loader
+from gluon_mp._runtime.state import runtime
 from gluon_mp._training.adoption import adopt_trainer
 from tests.training.helpers import INF, TWO, Weight, fit, mlp, step, weights
 
@@ -121,11 +122,12 @@ def test_master_without_a_16_bit_weight_warns():
         step(net, gluon_mp.Trainer([net.w], "sgd", {"master": "compact"}), 1)
 
 
-def test_an_adopted_trainer_saves_stocks_format_widened_and_keeps_its_storage(path):
+def test_an_adopted_trainer_saves_stocks_format_widened_and_keeps_its_storage(path, monkeypatch):
+    monkeypatch.setattr(runtime, "storage", SMALL)
     amp.init("bfloat16", opt_level="O2")
     net = Weight("bfloat16", shape=(64, 64))
     trainer = gluon.Trainer([net.w], "adam")
-    adopt_trainer(trainer, **SMALL)
+    adopt_trainer(trainer)
     step(net, trainer, 2)
     trainer.save_states(path)
     assert b"gluon_mp" not in path.read_bytes()

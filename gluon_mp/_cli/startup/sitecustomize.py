@@ -40,7 +40,8 @@ class _Trigger:
         del sys.modules[stand_in.__name__]
         if importlib.util.find_spec("gluon_mp") is None:  # the command ran from a checkout
             sys.path.append(os.path.abspath(os.path.join(_HERE, "..", "..", "..")))
-        importlib.import_module("gluon_mp._cli.hosting").start(self.settings["init"])
+        hosting = importlib.import_module("gluon_mp._cli.hosting")
+        hosting.start(self.settings["init"], self.settings["storage"])
 
     def say_if_unused(self) -> None:
         if self in sys.meta_path and os.getpid() == self.settings["pid"]:

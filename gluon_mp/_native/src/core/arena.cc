@@ -1,7 +1,9 @@
 // Activations come and go at the same sizes every step. malloc would hand such large blocks back
 // to the kernel and fault them in again, so they are cut from huge-page regions that are kept.
+#include <malloc.h>
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <map>
 #include <mutex>
@@ -10,6 +12,19 @@
 #include "core/tensor.h"
 
 namespace gmp {
+
+static std::atomic<i64> bytes_in_regions{0};
+
+// What the process has allocated and not freed, here or through malloc, as MXNet's arrays are.
+GMP_EXPORT i64 gmp_allocated_bytes() {
+#if __GLIBC_PREREQ(2, 33)
+  const auto heap = mallinfo2();
+  return bytes_in_regions + heap.uordblks + heap.hblkhd;
+#else
+  const auto heap = mallinfo();
+  return bytes_in_regions + unsigned(heap.uordblks) + unsigned(heap.hblkhd);
+#endif
+}
 
 // MXNet's large arrays come fresh from the kernel on every call, and small pages can take longer
 // to fault in than to fill.
@@ -46,6 +61,7 @@ class Arena {
       for (auto [start, size] : blocks) {
         if (size < bytes) continue;
         blocks.erase(start);
+        bytes_in_regions += bytes;
         if (size > bytes) blocks[start + bytes] = size - bytes;
         return start;
       }
@@ -54,6 +70,7 @@ class Arena {
 
   void give(char* start, size_t bytes) {
     std::lock_guard lock(mutex_);
+    bytes_in_regions -= bytes;
     for (Region& region : regions_) {
       if (start < region.begin || start >= region.end) continue;
       auto& blocks = region.free;

@@ -68,6 +68,15 @@ GMP_EXPORT void gmp_forget_buffer(const void* data) {
   if (--buffers[data].registrations <= 0) buffers.erase(data);
 }
 
+GMP_EXPORT i64 gmp_packed_bytes(const void* data) {
+  std::lock_guard lock(mutex);
+  i64 bytes = 0;
+  if (const auto found = buffers.find(data); found != buffers.end())
+    for (const auto& [layout, packed] : found->second.layouts)
+      bytes += packed.size() * width(packed.dtype);
+  return bytes;
+}
+
 GMP_EXPORT i64 gmp_weight_casts() { return casts; }
 
 GMP_EXPORT void gmp_release_memory() { release_free_memory(); }

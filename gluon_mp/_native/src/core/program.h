@@ -51,7 +51,8 @@ class Run {
   struct Value {
     Tensor tensor;
     bool wants_gradient = false;
-    bool kept = false;  // stays in memory for the backward pass
+    bool kept = false;      // stays in memory for the backward pass
+    bool replayed = false;  // would stay, but is made again with its segment
     i64 last_use = -1;
     Tensor gradient;
     bool gradient_written = false;
@@ -59,6 +60,10 @@ class Run {
   class InputGradients;
 
   void plan();
+  // See replay.cc.
+  void plan_replays();
+  void cut_stretch(size_t begin, size_t end);
+  void replay(size_t last);
   void evaluate(const Tensors& outputs);
   // Results go to their places in `destinations`, which is by value, or to new memory.
   void compute(size_t step, const Tensors& destinations);
@@ -71,6 +76,8 @@ class Run {
   std::shared_ptr<const Program> program_;
   std::vector<std::unique_ptr<Operation>> layers_;
   std::vector<Value> values_;
+  // The first step of each segment that is run again, by its last.
+  std::map<size_t, size_t> segments_;
   bool spent_ = false;  // a backward pass has freed the kept values
 };
 

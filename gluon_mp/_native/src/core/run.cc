@@ -64,6 +64,7 @@ Run::Run(std::shared_ptr<const Program> program, const std::vector<Shape>& input
     }
   }
   plan();
+  plan_replays();
 }
 
 // Decides which values stay in memory between the passes. Views and cheap results do not: their
@@ -194,6 +195,7 @@ void Run::backward(const Tensors& output_gradients, const Tensors& inputs, const
     if (value.wants_gradient) give_gradient(value, output_gradients[i]);
   }
   for (size_t step = layers_.size(); step-- > 0;) {
+    replay(step);
     const Instruction& instruction = program_->instructions[step];
     Operation& layer = *layers_[step];
     Value* const results = &values_[instruction.first_result];

@@ -1,0 +1,139 @@
+"""Where a training step's memory goes, and which option would save the most."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import mxnet as mx
+from mxnet import autograd, nd
+from mxnet.gluon import Block, Parameter
+
+from .._dtypes import BFLOAT16, FLOAT32, HALVES, for_numpy
+from .._mxnet.arrays import address_of, is_on_cpu
+from .._mxnet.buffers import is_sparse, parameter_dtype, storage, trainer_of, weights_of
+from .._native import program
+from .._native.packing import Form
+from .._runtime.known import wants_gradient
+from .._runtime.nesting import arrays_in
+from .._runtime.recomputation import is_recomputed, recomputing
+from ..optimizer import Adam, MultiPrecisionMixin
+from ..optimizer._mixin import keeps_masters
+from ..optimizer._state import leaves_of
+from ..optimizer._stock_states import blank_state
+from ..optimizer._storage import Storage, moment_forms
+from .trials import detached
+
+_MASTER_BYTES = {FLOAT32: 4, "split": 2, "compact": 1, "stochastic": 0}
+
+
+@dataclass(repr=False)
+class Memory:
+    """The bytes that a training step holds on one device, at the end of its forward pass."""
+
+    #: Under "weights", "gradients", "states" and, with the native core on a CPU, "packed copies"
+    #: and "activations".
+    sizes: dict[str, int]
+    #: What each option that is not yet in use would save, the most first.
+    savings: dict[str, int]
+    #: The optimizer whose states are counted.
+    optimizer: str
+
+    def __repr__(self) -> str:
+        total = sum(self.sizes.values()) or 1
+        lines = [f"Memory, with the states of {self.optimizer}:"]
+        for name, size in self.sizes.items():
+            lines.append(f"  {name:<14}{size / 2**20:10.1f} MiB  {size / total:4.0%}")
+        for at, (option, size) in enumerate(self.savings.items()):
+            most = "" if at else ", the most"
+            lines.append(f"  {option} would save {size / 2**20:.1f} MiB{most}.")
+        return "\n".join(lines)
+
+
+def measure_memory(net: Block, inputs: Sequence[Any]) -> Memory:
+    """Runs training passes, so give `net` copies of its parameters first."""
+    params = [p for p in net.collect_params().values() if storage(p) is not None]
+    trained = [p for p in params if p.grad_req != "null"]
+    trainer = next(filter(None, map(trainer_of, trained)), None)
+    optimizer = Adam(multi_precision=True) if trainer is None else trainer.optimizer
+    chosen = getattr(optimizer, "_storage", None) or Storage()
+    sizes = {
+        "weights": sum(map(_bytes, params)),
+        "gradients": sum(_bytes(p) for p in trained if not is_sparse(p)),
+        "states": _masters(optimizer, chosen, trained) + _moments(optimizer, chosen, trained),
+    }
+    savings = {}
+    if is_on_cpu(arrays_in(inputs)[0]) and (core := program.core()) is not None:
+        activations = _activations(core, net, inputs)
+        dense = (weights_of(p)[0] for p in params if not is_sparse(p))
+        sizes["packed copies"] = sum(_count(core.gmp_packed_bytes, address_of(x)) for x in dense)
+        sizes["activations"] = activations
+        if not all(map(is_recomputed, params)):
+            with recomputing(params):
+                savings["gluon_mp.recompute(net)"] = activations - _activations(core, net, inputs)
+        savings |= _storage_savings(optimizer, chosen, trained)
+    worthwhile = [item for item in savings.items() if item[1] > sum(sizes.values()) / 100]
+    name = type(optimizer).__name__ + (", for want of a trainer" if trainer is None else "")
+    return Memory(sizes, dict(sorted(worthwhile, key=lambda item: -item[1])), name)
+
+
+def _bytes(param: Parameter) -> int:
+    return math.prod(param.shape) * for_numpy(parameter_dtype(param)).itemsize
+
+
+def _masters(optimizer: Any, chosen: Storage, params: list[Parameter]) -> int:
+    is_ours = isinstance(optimizer, MultiPrecisionMixin)
+    if not (keeps_masters(optimizer) if is_ours else optimizer.multi_precision):
+        return 0
+    halves = (p for p in params if parameter_dtype(p) in HALVES)
+    return _MASTER_BYTES[chosen.master] * sum(math.prod(p.shape) for p in halves)
+
+
+def _moments(optimizer: Any, chosen: Storage, params: list[Parameter]) -> int:
+    probe = nd.zeros((2, 3), mx.cpu())
+    leaves = leaves_of(blank_state(optimizer, 0, probe))
+    places = [at for at, leaf in enumerate(leaves) if getattr(leaf, "shape", None) == probe.shape]
+    total = 0
+    for param in params:
+        size = math.prod(param.shape)
+        forms = dict(enumerate(moment_forms(optimizer, chosen, size)))
+        total += 4 * sum(forms.get(at, Form.FLOAT32).words(param.shape) for at in places)
+    return total
+
+
+def _storage_savings(optimizer: Any, chosen: Storage, params: list[Parameter]) -> dict[str, int]:
+    small = Storage("compact", "int8")
+    moments = _moments(optimizer, chosen, params) - _moments(optimizer, small, params)
+    savings = {"state_dtype='int8'": moments}
+    if any(parameter_dtype(p) in HALVES for p in params):
+        masters = _masters(optimizer, chosen, params) - _masters(optimizer, small, params)
+        return savings | {"master='compact'": masters}
+    # Vectors are mostly those of normalisation layers, which stay float32.
+    cast = sum(math.prod(p.shape) for p in params if len(p.shape) > 1 and not is_sparse(p))
+    saved = 2 * (4 - for_numpy(BFLOAT16).itemsize) - _MASTER_BYTES[small.master]
+    return savings | {"opt_level='O2' with master='compact'": saved * cast}
+
+
+def _count(function: Any, address: int | None = None) -> int:
+    function.restype = ctypes.c_int64
+    return int(function(ctypes.c_void_p(address)))
+
+
+def _activations(core: ctypes.CDLL, net: Block, inputs: Sequence[Any]) -> int:
+    """What a forward pass leaves allocated, here or in MXNet, and its backward pass frees."""
+    for _ in range(2):
+        with autograd.record():
+            outputs = [y for y in arrays_in(net(*detached(inputs))) if wants_gradient(y)]
+        held = _allocated(core)
+        if outputs:
+            autograd.backward(outputs)
+        del outputs
+    return max(0, held - _allocated(core))
+
+
+def _allocated(core: ctypes.CDLL) -> int:
+    nd.waitall()
+    # The engine holds on to its last operator's arrays until it has another.
+    (nd.ones(1, mx.cpu()) + 1).wait_to_read()
+    return _count(core.gmp_allocated_bytes)

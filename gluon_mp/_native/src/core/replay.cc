@@ -1,0 +1,108 @@
+// Trades time for memory in the stretches of a program that `gluon_mp.recompute` has marked. Each
+// is cut into segments. Only the values that cross a cut outlast the forward pass, and the backward
+// pass runs a segment again when it gets there.
+#include <numeric>
+
+#include "core/program.h"
+
+namespace gmp {
+namespace {
+
+// Where the segments end, if none of them with the cuts before it needs more than `limit` bytes.
+// `kept` has the bytes that each step leaves for the backward pass, and `crossing` those that a cut
+// after it would.
+Shape cuts_within(i64 limit, const Shape& kept, const Shape& crossing) {
+  const i64 count = kept.size();
+  Shape ends;
+  for (i64 begin = 0; begin < count; begin = ends.back()) {
+    i64 reach = begin, bytes = 0;
+    while (reach < count && bytes + kept[reach] <= limit) bytes += kept[reach++];
+    if (reach == begin) return {};
+    i64 end = reach;
+    for (i64 at = reach; reach < count && at > (begin + reach) / 2; --at)
+      if (crossing[at - 1] < crossing[end - 1]) end = at;
+    limit -= crossing[end - 1];
+    ends.push_back(end);
+  }
+  return ends;
+}
+
+// For layers of one size, the lowest limit gives about the square root of their number in cuts.
+Shape best_cuts(const Shape& kept, const Shape& crossing) {
+  for (i64 limit = std::accumulate(kept.begin(), kept.end(), i64{0}) / 64;; limit += limit / 16 + 1)
+    if (Shape ends = cuts_within(limit, kept, crossing); !ends.empty()) return ends;
+}
+
+}  // namespace
+
+void Run::plan_replays() {
+  const auto is_marked = [&](size_t step) {
+    return step < layers_.size() && program_->instructions[step].attrs.has("recompute");
+  };
+  for (size_t begin = 0, end; begin < layers_.size(); begin = end + 1) {
+    for (end = begin; is_marked(end);) ++end;
+    if (end > begin) cut_stretch(begin, end);
+  }
+}
+
+void Run::cut_stretch(size_t begin, size_t end) {
+  const auto& instructions = program_->instructions;
+  const auto first_result = [&](size_t step) {
+    return step < layers_.size() ? instructions[step].first_result : i64(values_.size());
+  };
+  Shape kept(end - begin), crossing(end - begin);
+  for (i64 i = first_result(begin); i < first_result(end); ++i) {
+    const Value& value = values_[i];
+    const i64 step = program_->step_of(i), bytes = value.tensor.size() * width(value.tensor.dtype);
+    if (value.kept) kept[step - begin] += bytes;
+    for (i64 at = step; at < std::min<i64>(value.last_use, end); ++at)
+      crossing[at - begin] += bytes;
+  }
+  if (std::accumulate(kept.begin(), kept.end(), i64{0}) == 0) return;
+  size_t start = begin;
+  for (i64 offset : best_cuts(kept, crossing)) {
+    const size_t stop = begin + offset;
+    for (size_t step = start; step < stop; ++step)
+      for (i64 input : instructions[step].inputs)
+        values_[input].kept |= input < first_result(start);
+    for (i64 i = first_result(start); i < first_result(stop); ++i) {
+      Value& value = values_[i];
+      const bool crosses = value.last_use >= i64(stop);
+      value.replayed = value.kept && !crosses;
+      value.kept = crosses;
+    }
+    segments_[stop - 1] = start;
+    start = stop;
+  }
+}
+
+void Run::replay(size_t last) {
+  const auto found = segments_.find(last);
+  if (found == segments_.end()) return;
+  const auto& instructions = program_->instructions;
+  const i64 first = instructions[found->second].first_result;
+  const i64 end = instructions[last].first_result + instructions[last].dtypes.size();
+  // For each missing value that the backward pass needs, or that leads to one: its last reader
+  // here.
+  std::map<i64, i64> needed;
+  for (i64 i = end; i-- > first;) {
+    if (values_[i].tensor || !(values_[i].replayed || needed.count(i))) continue;
+    needed.emplace(i, -1);
+    const i64 step = program_->step_of(i);
+    for (i64 input : instructions[step].inputs)
+      if (input >= first && !values_[input].tensor) needed.emplace(input, step);
+  }
+  for (const auto& entry : needed) {
+    restore(entry.first);
+    const i64 step = program_->step_of(entry.first);
+    for (i64 input : instructions[step].inputs) {
+      const auto reader = needed.find(input);
+      if (reader != needed.end() && reader->second == step && !values_[input].replayed) {
+        values_[input].tensor.data = nullptr;
+        values_[input].tensor.owner.reset();
+      }
+    }
+  }
+}
+
+}  // namespace gmp
