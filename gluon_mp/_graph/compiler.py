@@ -5,7 +5,6 @@ from functools import partial
 
 from .._policy.rules import Setting
 from .graph import Graph
-from .layout import channels_last
 from .loops import compile_bodies
 from .lowerings import Lowering, warn_of_fallback
 from .precision import assign_precision, scale_loss_heads
@@ -36,12 +35,7 @@ def plan(graph: Graph, target: Target, probe: Pass | None = None) -> Graph:
         *([probe] if probe else []),
         expand_prelu,
         *lowering.patterns(training),
-        partial(
-            channels_last,
-            wants=partial(lowering.wants_channels_last, policy=policy),
-            supports=partial(lowering.supports, training=training),
-            carries=not policy or policy.channels_last,
-        ),
+        *lowering.layout(policy, training),
         *lowering.kernels(training),
     ]
     unsupported = partial(lowering.unsupported, training=training)

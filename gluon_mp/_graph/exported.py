@@ -12,9 +12,10 @@ from .._policy.rules import EXCLUDED, Setting, in_fp32
 from .._policy.table import BATCH_NORMS, LAYER_PRODUCTS, PRODUCTS
 from . import marks, symbols
 from .cpu_gaps import fill_cpu_gaps
+from .gpu_lowering import lower_for_gpu
 from .graph import CAST, VARIABLE, Graph, Node, Role, Source, Value
 from .precision import assign_precision
-from .stock import lower_for_gpu, lower_portable, spell_casts, widen
+from .stock import lower_portable, spell_casts, widen
 
 #: Operators whose inputs after the first are parameters.
 _LAYERS = LAYER_PRODUCTS | BATCH_NORMS | {"Embedding", "GroupNorm", "InstanceNorm", "LayerNorm"}

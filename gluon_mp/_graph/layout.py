@@ -60,12 +60,24 @@ def channels_last(
 
     Unless the pass `carries`, only the former and their activation functions take that order.
     """
-    if not any(map(wants, graph.nodes)):
-        return graph
+    return _walk(graph, wants, supports, carries)[0] if any(map(wants, graph.nodes)) else graph
+
+
+def turned_nodes(
+    graph: Graph, wants: Callable[[Node], bool], supports: Callable[[Node], bool]
+) -> dict[Node, int]:
+    """The nodes that `channels_last` would turn, each with how many of its inputs turn."""
+    return _walk(graph, wants, supports, carries=True)[1]
+
+
+def _walk(
+    graph: Graph, wants: Callable[[Node], bool], supports: Callable[[Node], bool], carries: bool
+) -> tuple[Graph, dict[Node, int]]:
+    counts: dict[Node, int] = {}
     first: dict[Value, Value] = {}
     last: dict[Value, Value] = {}
     born_last: set[Value] = set()
-    single_pixel = _single_pixel_values(graph)
+    single_pixel = single_pixel_values(graph)
 
     def as_first(value: Value, cause: str) -> Value:
         if value not in first:
@@ -104,10 +116,11 @@ def channels_last(
                 if supports(turned):
                     last.update(zip(node.results, turned.results, strict=True))
                     born_last.update(node.results)
+                    counts[node] = count
                     continue
         inputs = [as_first(value, node.name) for value in node.inputs]
         first.update(zip(node.results, node.but(inputs=inputs).results, strict=True))
-    return Graph([as_first(value, "the output") for value in graph.outputs])
+    return Graph([as_first(value, "the output") for value in graph.outputs]), counts
 
 
 def _plan(node: Node, rank: int) -> tuple[dict[str, str], int] | None:
@@ -161,7 +174,7 @@ def _turn(
     return Value(node.but(types=[Type(value.dtype, rank, turned=order is to_last)]))
 
 
-def _single_pixel_values(graph: Graph) -> set[Value]:
+def single_pixel_values(graph: Graph) -> set[Value]:
     """Values whose every spatial axis has size 1, whatever the size of the input."""
     found: set[Value] = set()
     for node in graph.nodes:

@@ -13,11 +13,13 @@ from .cpu_gaps import fill_cpu_gaps
 from .cross_entropy import fuse_cross_entropy
 from .formulas import fuse_fills, fuse_gelu
 from .fusion import FUSIONS
+from .gpu_lowering import limits_of, lower_for_gpu
 from .graph import CAST, Graph, Node, Value
 from .layers import as_layers
-from .layout import CONVOLUTIONS, RESAMPLINGS
+from .layout import CONVOLUTIONS, RESAMPLINGS, channels_last
 from .programs import group_programs
-from .stock import cudnn_runs, lower_for_gpu, lower_portable, spell_casts, widen
+from .regions import channels_last_where_it_pays
+from .stock import lower_portable, spell_casts, widen
 from .verifier import Pass, Rule
 
 #: Operators whose kernels are written for one order of the axes.
@@ -44,6 +46,13 @@ class Lowering:
     def wants_channels_last(self, node: Node, policy: Policy | None) -> bool:
         """Whether it is worth a transpose to give `node` its data channels-last."""
         return False
+
+    def layout(self, policy: Policy | None, training: bool) -> Sequence[Pass]:
+        """The passes that choose the order of axes."""
+        wants = functools.partial(self.wants_channels_last, policy=policy)
+        supports = functools.partial(self.supports, training=training)
+        carries = not policy or policy.channels_last
+        return (functools.partial(channels_last, wants=wants, supports=supports, carries=carries),)
 
     def patterns(self, training: bool) -> Sequence[Pass]:
         """The passes that join stock operators, before the layout is chosen."""
@@ -72,11 +81,18 @@ class _Gpu(Lowering):
     compiles_bodies = False
 
     def supports(self, node: Node, training: bool) -> bool:
-        return not _is_turned_kernel(node) or cudnn_runs(node)
+        # cuDNN's float32 kernels are written for channels-first.
+        is_wide = node.op in CONVOLUTIONS and node.types[0].dtype not in HALVES
+        return not is_wide and not any(x.is_of_layout for x in limits_of(node, training))
 
-    def wants_channels_last(self, node: Node, policy: Policy | None) -> bool:
-        is_on = policy is not None and policy.channels_last
-        return is_on and node.op in CONVOLUTIONS and node.types[0].dtype in HALVES
+    def layout(self, policy: Policy | None, training: bool) -> Sequence[Pass]:
+        if policy is None or not policy.channels_last:
+            return ()
+        supports = functools.partial(self.supports, training=training)
+        return (functools.partial(channels_last_where_it_pays, supports=supports),)
+
+    def unsupported(self, node: Node, training: bool) -> Iterator[str]:
+        return (f"breaks a GPU's limit: {limit}" for limit in limits_of(node, training))
 
     def kernels(self, training: bool) -> Sequence[Pass]:
         return (lower_for_gpu,)

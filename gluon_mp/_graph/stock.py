@@ -1,11 +1,10 @@
-"""The lowerings to stock operators: the portable one for any CPU, and the one for a GPU."""
+"""The portable lowering, to stock operators on any CPU, and the passes that others share."""
 
 from collections.abc import Callable, Sequence
 
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES
-from .._policy.table import BATCH_NORMS, EXACT, GPU_KERNELS, PRODUCTS
+from .._policy.table import BATCH_NORMS, EXACT, PRODUCTS
 from .graph import CAST, VARIABLE, Casts, Graph, Node, Type, Value, derive
-from .layout import CONVOLUTIONS
 
 #: On a 16-bit node that runs in fp32 for want of a kernel.
 FALLBACK = "__amp_fallback__"
@@ -149,17 +148,3 @@ def separate_gradients(graph: Graph) -> Graph:
         return node.but(inputs=[copies.get(value, value) for value in inputs]).results
 
     return Graph([copies.get(value, value) for value in graph.rewrite(rule).outputs])
-
-
-def lower_for_gpu(graph: Graph) -> Graph:
-    return spell_casts(widen(graph, lambda node: node.op in GPU_KERNELS))
-
-
-def cudnn_runs(node: Node) -> bool:
-    """Whether MXNet 1.9.1 has a GPU kernel for a channels-last node."""
-    if node.op in CONVOLUTIONS:
-        # Only cuDNN takes channels-last, with two spatial axes. Its grouped transposed convolution
-        # finds each group at NCHW's offsets.
-        grouped = node.op == "Deconvolution" and node.attr("num_group", 1) > 1
-        return node.types[0].rank == 4 and not (node.attr("cudnn_off") or grouped)
-    return node.op in ("BatchNorm", "Pooling")

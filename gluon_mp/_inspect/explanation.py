@@ -2,22 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mxnet import autograd, nd
+import mxnet as mx
+from mxnet import nd
 from mxnet.gluon import Block
 
 from .._dtypes import FLOAT16, FLOAT32
+from .._graph import symbols
+from .._graph.compiler import Lowering
 from .._mxnet import blocks
 from .._mxnet.arrays import invoke, is_on_cpu
 from .._native import loader, machine
 from .._policy.levels import Policy
 from .._runtime import patch_table, scopes
 from .._runtime.nesting import arrays_in, map_leaves
+from .gpu_plan import few, plan_for_gpu
 from .memory import Memory, measure_memory
-from .profile import Layer, Profiler
-from .trials import in_float32, policy_for, step_seconds, under
+from .profile import Layer, Profiler, describe
+from .trials import in_float32, mode_of, policy_for, step_seconds, under
 
 #: A step that takes under this many seconds is tried on a larger batch too.
 _QUICK_STEP, _BATCH_FACTOR = 0.25, 8
@@ -31,14 +35,20 @@ class Explanation:
     #: Seconds for a forward and backward pass, under "float32", "mixed" and "pure 16-bit".
     step_seconds: dict[str, float]
     verdict: list[str]
-    #: Its `sizes` and `savings` are in bytes.
-    memory: Memory
+    #: Of a training step; None for a plan or for inference. `sizes` and `savings` are in bytes.
+    memory: Memory | None = None
+    #: Of a plan for a GPU, which has no times: the graph in stock operators.
+    symbol: mx.sym.Symbol | None = field(default=None, kw_only=True)
+    training: bool = field(default=True, kw_only=True)
 
     def __repr__(self) -> str:
         total = sum(layer.seconds for layer in self.layers) or 1
+        rows: list[tuple[str, ...]]
         rows = [("layer", "operator", "dtype", "layout", "lowering", "forward time")]
         for x in self.layers:
             rows.append((x.name, x.op, x.dtype, x.layout, x.lowering, f"{x.seconds / total:.1%}"))
+        if not self.step_seconds:
+            rows = [row[:-1] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         moves = [f"  a {x.op}, for {x.cause}" for x in self.layers if x.cause]
@@ -48,17 +58,22 @@ class Explanation:
             reasons[x.reason].append(x.name)
         wide = [f"  {', '.join(names)}: {why}" for why, names in reasons.items() if why]
         lines += ["In float32, and why:", *(wide or ["  nothing"]), ""]
-        lines.append("A forward and backward pass:")
+        if self.step_seconds:
+            lines.append("A forward and backward pass:" if self.training else "A forward pass:")
         for name, seconds in self.step_seconds.items():
             ratio = self.step_seconds[FLOAT32] / seconds
             lines.append(f"  {name:<12}{seconds * 1e3:10.2f} ms  {ratio:.2f}x")
-        return "\n".join(
-            [*lines, "", repr(self.memory), "", "Verdict:", *(f"- {line}" for line in self.verdict)]
-        )
+        if self.step_seconds:
+            lines.append("")
+        if self.memory is not None:
+            lines += [repr(self.memory), ""]
+        return "\n".join([*lines, "Verdict:", *(f"- {line}" for line in self.verdict)])
 
 
-def explain(net: Block, *inputs: Any) -> Explanation:
-    """Runs training passes of `net` on copies of its parameters, and reports on them.
+def explain(
+    net: Block, *inputs: Any, device: str | mx.Context | None = None, training: bool = True
+) -> Explanation:
+    """Runs passes of `net` on copies of its parameters, and reports on them.
 
     The report gives each layer's dtype, layout, kernel and time, and the reason for each float32
     one. It uses the settings of `amp.init`; without them, what the inputs' device does best.
@@ -66,26 +81,39 @@ def explain(net: Block, *inputs: Any) -> Explanation:
     Args:
         net: An initialised Block, hybridized or not.
         *inputs: What it is called with.
+        device: "gpu" gives the plan for a GPU, and needs none: nothing runs, there are no times,
+            and `symbol` is the graph in stock operators. By default it is the inputs' device.
+        training: False explains inference.
 
     Example:
         print(amp.explain(net, images))
+        print(amp.explain(net, images, device="gpu"))
     """
     policy, is_off = policy_for("amp.explain", net, inputs), not scopes.casting_policy()
     on_cpu = is_on_cpu(arrays_in(inputs)[0])
+    kind = device.device_type if isinstance(device, mx.Context) else str(device).strip().lower()
+    if kind == "gpu":
+        policy = replace(policy, dtype=FLOAT16) if is_off else policy
+        planned, lowered, notes = plan_for_gpu(net, inputs, policy, training)
+        layers = list(describe(planned, Lowering.GPU).values())
+        return Explanation(layers, {}, notes, symbol=symbols.write(lowered), training=training)
+    if device is not None and not (kind == "cpu" and on_cpu):
+        raise ValueError(f"device must be 'gpu', None, or 'cpu' for inputs there, not {device!r}")
     with patch_table.hold(*patch_table.MIXED):
         net(*inputs)  # deferred parameters get their shapes here, not on the copies
         with under(net, policy):
-            mixed = step_seconds(net, inputs)
-            memory = measure_memory(net, inputs)
-            with scopes.observed_by(Profiler()) as profiler, autograd.record():
+            mixed = step_seconds(net, inputs, training)
+            memory = measure_memory(net, inputs) if training else None
+            with scopes.observed_by(Profiler()) as profiler, mode_of(training):
                 net(*inputs)
                 profiler.layers.clear()  # that pass compiled the graph
                 net(*inputs)
-            gain = _gain_of_larger_batch(net, inputs, mixed) if mixed < _QUICK_STEP else 1
+            is_quick = mixed < _QUICK_STEP
+            gain = _gain_of_larger_batch(net, inputs, mixed, training) if is_quick else 1
         with in_float32(net, policy):
-            plain = step_seconds(net, inputs)
+            plain = step_seconds(net, inputs, training)
         with under(net, replace(policy, level="O3", keep_norm_fp32=False), prepare=True):
-            pure = step_seconds(net, inputs)
+            pure = step_seconds(net, inputs, training)
     verdict = [f"Mixed precision runs at {plain / mixed:.2f} times the speed of float32."]
     if is_off:
         verdict.append(f"AMP is off; these figures are for amp.init('{policy.dtype}').")
@@ -93,17 +121,19 @@ def explain(net: Block, *inputs: Any) -> Explanation:
         verdict += _machine_causes(policy)
     verdict += _model_causes(net, policy, profiler, gain)
     times = {FLOAT32: plain, "mixed": mixed, "pure 16-bit": pure}
-    return Explanation(profiler.layers, times, verdict, memory)
+    return Explanation(profiler.layers, times, verdict, memory, training=training)
 
 
-def _gain_of_larger_batch(net: Block, inputs: Sequence[Any], seconds: float) -> float:
+def _gain_of_larger_batch(
+    net: Block, inputs: Sequence[Any], seconds: float, training: bool
+) -> float:
     def repeated(x: Any) -> Any:
         return (
             invoke("repeat", [x], repeats=_BATCH_FACTOR, axis=0) if isinstance(x, nd.NDArray) else x
         )
 
     try:
-        return _BATCH_FACTOR * seconds / step_seconds(net, map_leaves(repeated, inputs))
+        return _BATCH_FACTOR * seconds / step_seconds(net, map_leaves(repeated, inputs), training)
     except (ValueError, AssertionError, RuntimeError):  # the first axis is not this model's batch
         return 1
 
@@ -129,5 +159,4 @@ def _model_causes(net: Block, policy: Policy, profiler: Profiler, gain: float) -
         yield f"The batch is too small: {_BATCH_FACTOR}x as large is {gain:.1f}x faster a sample."
     slow = [x.name for x in profiler.layers if x.lowering == "fallback"]
     if slow:
-        names = ", ".join(slow[:5]) + (f" and {len(slow) - 5} more" if len(slow) > 5 else "")
-        yield f"On the fallback, in float32 between two casts: {names}."
+        yield f"On the fallback, in float32 between two casts: {few(slow)}."

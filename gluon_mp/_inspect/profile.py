@@ -63,7 +63,7 @@ class Profiler(scopes.Observer):
         return results
 
     def graph(self, planned: Graph, lowering: Lowering, run: Callable[[Any], Any]) -> Any:
-        layers = _describe(planned, lowering)
+        layers = describe(planned, lowering)
         self.layers += layers.values()
         stock = {node.name: layer for node, layer in layers.items() if not node.is_native}
         last: Layer | None = None
@@ -89,14 +89,14 @@ class Profiler(scopes.Observer):
         return results
 
 
-def _describe(planned: Graph, lowering: Lowering) -> dict[Node, Layer]:
+def describe(planned: Graph, lowering: Lowering) -> dict[Node, Layer]:
     layers = {}
     for node in planned.nodes:
         if node.op == VARIABLE:
             continue
         dtype, is_last = node.types[0].dtype, node.types[0].turned
         how = "native" if node.is_native else lowering.value if dtype in HALVES else "stock"
-        if lowering is Lowering.NATIVE and not node.is_native and FALLBACK in node.attrs:
+        if lowering is not Lowering.PORTABLE and not node.is_native and FALLBACK in node.attrs:
             how = "fallback"
         fused = "" if node.op in _MOVES else "".join(f" +{name}" for name in node.note.split())
         layout = "channels-last" if is_last else "stock"

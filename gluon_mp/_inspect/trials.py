@@ -47,12 +47,16 @@ def detached(inputs: Sequence[Any]) -> Any:
     return map_leaves(lambda x: x.detach() if isinstance(x, nd.NDArray) else x, inputs)
 
 
-def step_seconds(net: Block, inputs: Sequence[Any]) -> float:
-    """The time of a forward and a backward pass."""
+def mode_of(training: bool) -> Any:
+    return autograd.record() if training else autograd.pause()
+
+
+def step_seconds(net: Block, inputs: Sequence[Any], training: bool = True) -> float:
+    """The time of a forward pass, and in `training` of a backward pass too."""
 
     def step() -> float:
         start = time.perf_counter()
-        with autograd.record():
+        with mode_of(training):
             outputs = [y for y in arrays_in(net(*detached(inputs))) if wants_gradient(y)]
         if outputs:
             autograd.backward(outputs)

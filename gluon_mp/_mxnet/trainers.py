@@ -174,6 +174,9 @@ class Parts:
             updater.states = self.updaters[0].states
             updater.states_synced = self.updaters[0].states_synced
 
+    def renew_store(self) -> None:
+        self.trainer._kvstore = mx.kv.create(self.kind)
+
     def open_keys(self) -> None:
         """Gives the kvstore the parameters that it does not have yet."""
         if self.trainer._params_to_init:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES, for_numpy
+from .gpu_limits import lengths_input
 from .levels import Policy
 from .table import BATCH_NORMS, BOUNDS, CONDITIONAL_FP32, KINDS, NEVER_CAST, SCALAR_ARITHMETIC, Kind
 
@@ -88,7 +89,9 @@ def decide(
     kind = kind_of(op, attrs, policy)
     if op == "dot" and rank == 1:  # a reduction, as in `clip_global_norm`
         kind = Kind.FP32
-    never = (2, 3, 4) if op == "RNN" and not setting.on_gpu else NEVER_CAST.get(op, ())
+    never = NEVER_CAST.get(op, frozenset())
+    if op == "RNN":  # only cuDNN narrows the states
+        never = frozenset({lengths_input(attrs.get("mode"))} if setting.on_gpu else {2, 3, 4})
     data = [dtype for i, dtype in enumerate(dtypes) if i not in never]
     compute = _compute_dtype(kind, data, setting)
     if compute in HALVES and not _holds_constants(op, attrs, compute):

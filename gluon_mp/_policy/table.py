@@ -114,7 +114,6 @@ NEVER_CAST: dict[str, frozenset[int]] = {
         """),
         frozenset({1}),
     ),
-    "RNN": frozenset({4}),
 }
 
 #: (operator, attribute, values) for which a neutral operator runs in fp32.
@@ -136,15 +135,9 @@ LOSS_HEADS = _names("""
 #: Operators whose `out` has to be their first input.
 IN_PLACE = _names("_npi_boolean_mask_assign_scalar _npi_boolean_mask_assign_tensor _scatter_set_nd")
 
-#: What a GPU runs directly on float16. The others, some of whose backward kernels sum in float16,
-#: run in fp32 between two casts.
-GPU_KERNELS = (
-    _GROUPS[Kind.LOW]
-    | SCALAR_ARITHMETIC
-    | _names("""
-        Activation BatchNorm BlockGrad Concat Dropout Flatten Pooling Reshape SliceChannel SwapAxis
-        _copy _np_reshape _np_transpose _npi_concatenate _npx_relu _npx_reshape _split_v2 add_n clip
-        elemwise_add elemwise_mul elemwise_sub expand_dims negative relu slice slice_axis
-        squeeze tanh transpose
-    """)
-)
+#: What a GPU runs directly on float16. The rest runs in fp32 between two casts: the first three
+#: have no such kernel, and the others add up any number of terms in float16, in one of the passes.
+GPU_KERNELS = (PRODUCTS | _GROUPS[Kind.NEUTRAL] | _WIDEST) - _names("""
+    Crop _contrib_BatchNormWithReLU _contrib_SyncBatchNorm
+    Embedding _contrib_AdaptiveAvgPooling2D _contrib_BilinearResize2D gather_nd take
+""")

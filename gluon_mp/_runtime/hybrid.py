@@ -13,7 +13,7 @@ from .._graph import exported
 from .._mxnet import blocks, cached_ops
 from .._mxnet.arrays import dtype_of
 from .._warnings import warn_once
-from . import deferred, scopes
+from . import deferred, scopes, statistics
 from .casts import widened
 from .compiled import Model, launch
 from .exporting import ConvertedBlock
@@ -73,6 +73,8 @@ def call_graph(
     original: Callable[..., Any], cached_op: nd.CachedOp, *arrays: nd.NDArray, **options: Any
 ) -> Any:
     """Around `CachedOp.__call__`."""
+    if runtime.thread.snapshots_due:
+        statistics.take_due()
     traced = runtime.thread.caller
     if traced is None or blocks.compiled_graph(traced.block()) is not cached_op:
         scopes.launch_waiting()  # its graph may write to what waits

@@ -37,7 +37,9 @@ class Thread(threading.local):
         self.trace: Trace | None = None
         #: The hybridized Block that is about to call its compiled graph.
         self.caller: Traced | None = None
-        #: The 16-bit weights that this recording has used, and the copies made of some.
+        #: The statistics that it has fetched on a GPU, and that are yet to be copied.
+        self.snapshots_due: list[Snapshot] = []
+        #: The weights that this recording has used, and the copies made of some.
         self.used_weights: set[int] = set()
         self.weight_copies: dict[Any, tuple[nd.NDArray, nd.NDArray]] = {}
 

@@ -1,5 +1,6 @@
 """Keeps running statistics as they were before a forward pass, in case its step is skipped."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -8,8 +9,9 @@ from mxnet import autograd, nd
 from mxnet.gluon import Parameter
 
 from .._dtypes import FLOAT32, FLOATS
-from .._mxnet.arrays import dtype_of, invoke, unrecorded
+from .._mxnet.arrays import dtype_of, invoke, is_gpu, unrecorded
 from .._mxnet.buffers import classic, is_buffer, is_constant, storage
+from .._mxnet.multi_tensor import copy_all
 from .casts import convert
 from .state import runtime
 
@@ -52,10 +54,28 @@ def before_use(param: Parameter) -> None:
         snapshot = runtime.snapshots[param] = Snapshot(arrays, copies)
     if snapshot.held or not snapshot.copies:
         return
+    thread = runtime.thread
+    if thread.caller and is_gpu(arrays[0].context) and dtype_of(arrays[0]) == FLOAT32:
+        thread.snapshots_due.append(snapshot)
+        return
     with unrecorded():
         for array, copy in zip(classic(arrays), snapshot.copies, strict=True):
             invoke("_copyto", [array], copy)
     snapshot.taken_at, snapshot.held = now(), True
+
+
+def take_due() -> None:
+    """Copies a hybridized Block's statistics on GPUs in a few launches, just before it runs."""
+    thread = runtime.thread
+    due, thread.snapshots_due = thread.snapshots_due, []
+    by_device = defaultdict(list)
+    for snapshot in due:
+        for array, copy in zip(classic(snapshot.arrays), snapshot.copies, strict=True):
+            by_device[array.context].append((array, copy))
+        snapshot.taken_at, snapshot.held = now(), True
+    with unrecorded():
+        for pairs in by_device.values():
+            copy_all(*zip(*pairs, strict=True))
 
 
 def forget(param: Parameter) -> None:

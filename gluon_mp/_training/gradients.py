@@ -186,7 +186,7 @@ class Gradients:
                         grad[:] = 0
         votes = reducer.reduce(self._votes(written) if parts.is_distributed else None)
         if votes is not None:
-            self.overflows, self.voters = votes[0], votes[1]
+            self.overflows, self.voters = votes[0].as_in_context(mx.cpu()), votes[1]
             if not written:
                 self._learn_scales(votes[2].asnumpy(), [1.0, *known_scales()])
         self.stage |= Stage.REDUCED

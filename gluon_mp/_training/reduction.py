@@ -104,6 +104,9 @@ class Reducer:
 
     def _take_keys(self) -> None:
         """Keys of its own, which are alike on ranks that start their trainers alike."""
+        # An nccl store makes its buffers at its first sum, and has none for keys that come later.
+        if self._parts.kind == "nccl" and self._parts.store is not None:
+            self._parts.renew_store()
         self._first_key = _FIRST_KEY + runtime.store_keys[self._parts.kind]
         runtime.store_keys[self._parts.kind] += len(self._parts.params) + 1
 

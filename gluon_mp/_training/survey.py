@@ -8,6 +8,8 @@ from mxnet import nd
 
 from .._dtypes import BFLOAT16, FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of, invoke, is_gpu
+from .._mxnet.buffers import classic
+from .._mxnet.multi_tensor import in_groups
 from .._native.fused_step import sum_of_squares
 from .._runtime.casts import convert
 from .._runtime.half_parameters import copy_as
@@ -17,9 +19,11 @@ _GROUP = 200
 
 
 def squares(grads: list[nd.NDArray], ctx: mx.Context) -> nd.NDArray:
-    """Each array's sum of squares, in float64: not finite where the array is not."""
+    """Each array's sum of squares, in float64 on the CPU: not finite where the array is not."""
     sums = _native_squares(grads, ctx)
-    return _portable_squares(grads) if sums is None else sums
+    if sums is not None:
+        return sums
+    return _gpu_squares(grads) if is_gpu(ctx) else _portable_squares(grads)
 
 
 def check(grads: list[nd.NDArray], ctx: mx.Context) -> list[nd.NDArray]:
@@ -37,10 +41,9 @@ def check(grads: list[nd.NDArray], ctx: mx.Context) -> list[nd.NDArray]:
             groups[FLOAT32].append(convert(grad, FLOAT32))
         else:
             groups[dtype].append(grad)
-    found = [_portable_squares(sparse)] if sparse else []
+    found = [squares(sparse, ctx)] if sparse else []
     for group in groups.values():
-        for start in range(0, len(group), _GROUP):
-            part = group[start : start + _GROUP]
+        for part in in_groups(group, _GROUP):
             found.append(invoke("log", [invoke("multi_all_finite", part, num_arrays=len(part))]))
     return found
 
@@ -62,6 +65,24 @@ def _native_squares(grads: list[nd.NDArray], ctx: mx.Context) -> nd.NDArray | No
     except ValueError:
         # A CSR or float64 array. The core finds that out much faster than Python could.
         return None
+
+
+def _gpu_squares(grads: list[nd.NDArray]) -> nd.NDArray:
+    """One launch for each dtype. A GPU's `norm` would drop a NaN that it merges into zeros.
+
+    The sums are float32, so a gradient whose norm is above 1.8e19 counts as not finite.
+    """
+    dense = [x if x.stype == "default" else x.tostype("default") for x in classic(grads)]
+    places = defaultdict(list)
+    for place, grad in enumerate(dense):
+        places[dtype_of(grad)].append(place)
+    sums = [
+        invoke("multi_sum_sq", [dense[at] for at in group], num_arrays=len(group)).copyto(mx.cpu())
+        for group in places.values()
+    ]
+    joined = invoke("Cast", [invoke("Concat", sums, dim=0, num_args=len(sums))], dtype="float64")
+    order = np.argsort([at for group in places.values() for at in group])
+    return invoke("take", [joined, nd.array(order, mx.cpu())])
 
 
 def _portable_squares(grads: list[nd.NDArray]) -> nd.NDArray:

@@ -119,7 +119,7 @@ class MultiPrecisionMixin:
             return
         with autograd.pause():
             if make_kernel and is_gpu(device):
-                updates = _gpu.update_in_groups(self, updates, before_each)
+                updates = _gpu.update_in_groups(self, make_kernel(self), updates, before_each)
             _update_portably(self, updates, before_each)
 
 

@@ -1,0 +1,71 @@
+"""A graph in a GPU's stock float16 operators, and what it has to keep to there."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from .._dtypes import FLOAT16, FLOAT32
+from .._policy.gpu_limits import Limit, Use, broken_limits
+from .._policy.table import GPU_KERNELS, SHAPE_ONLY
+from . import symbols
+from .graph import CAST, VARIABLE, Graph, Node, Value
+from .stock import spell_casts, widen
+
+#: Each value's dtype and shape.
+Measures = Mapping[Value, tuple[str, tuple[int, ...] | None]]
+
+
+def lower_for_gpu(graph: Graph) -> Graph:
+    return spell_casts(widen(graph.rewrite(_lend_uncast), lambda node: node.op in GPU_KERNELS))
+
+
+def _lend_uncast(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+    """An array that only lends its shape needs no float32 copy."""
+    if node.op not in ("broadcast_like", "reshape_like", "slice_like"):
+        return None
+    (position,) = SHAPE_ONLY[node.op]
+    lender = inputs[position]
+    if lender.node.op == CAST and lender.dtype == FLOAT32:
+        inputs[position] = lender.node.inputs[0]
+    return node.but(inputs=inputs).results
+
+
+def limits_of(node: Node, training: bool) -> Iterator[Limit]:
+    """The limits that a node breaks at any size, but for those of a layout that it was given."""
+    if node.op == VARIABLE:
+        return
+    shapes = [None if value.rank is None else (0,) * value.rank for value in node.inputs]
+    use = Use(node.op, node.attr, [value.dtype for value in node.inputs], shapes, training)
+    yield from (x for x in broken_limits(use) if node.types[0].turned or not x.is_of_layout)
+
+
+def measure(graph: Graph) -> Measures:
+    """What MXNet infers of a lowered graph, from the shapes that it was compiled with."""
+    values = [value for node in graph.nodes for value in node.results]
+    probe = symbols.write(Graph(values))
+    known = {n.name: n.source.shape for n in graph.nodes if n.source and n.source.shape}
+    dtypes, shapes = probe.infer_type_partial()[1], probe.infer_shape_partial(**known)[1]
+    return {
+        value: (np.dtype(dtype).name if dtype else value.dtype, shape or None)
+        for value, dtype, shape in zip(values, dtypes, shapes, strict=True)
+    }
+
+
+def faults_at_size(graph: Graph, measures: Measures, training: bool) -> Iterator[str]:
+    """Every limit that a lowered graph breaks with these sizes."""
+    for node in graph.nodes:
+        if node.inputs:
+            dtypes, shapes = zip(*(measures[value] for value in node.inputs), strict=True)
+            use = Use(node.op, node.attr, dtypes, shapes, training)
+            yield from (f"{node.name}: {limit}" for limit in broken_limits(use))
+
+
+def only_cast(lowered: Graph) -> set[str]:
+    """The float32 parameters that a lowered graph reads through a cast to float16 alone."""
+    cast: set[str] = set()
+    read = {value.node.name for value in lowered.outputs}
+    for node in lowered.nodes:
+        narrows = node.op == "amp_cast" and node.types[0].dtype == FLOAT16
+        sources = (v.node for v in node.inputs if v.node.source and v.node.source.is_parameter)
+        (cast if narrows else read).update(source.name for source in sources)
+    return cast - read

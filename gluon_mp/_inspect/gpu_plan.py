@@ -1,0 +1,111 @@
+"""What a model would run as on a GPU, found without running it."""
+
+import itertools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import mxnet as mx
+from mxnet import nd
+from mxnet.gluon import Block, HybridBlock
+
+from .._dtypes import FLOAT16, FLOAT32, HALVES, name_of
+from .._graph import exported, symbols
+from .._graph.compiler import Lowering, Target, lower, plan
+from .._graph.gpu_lowering import faults_at_size, measure
+from .._graph.graph import Graph, Role, Source
+from .._graph.regions import LEFT_FIRST
+from .._graph.stock import FALLBACK
+from .._mxnet import blocks, buffers
+from .._mxnet.arrays import dtype_of, in_mode
+from .._policy.levels import Policy
+from .._policy.rules import Setting
+from .._runtime import patch_table, scopes
+from .._runtime.nesting import map_leaves
+
+
+class Plan(NamedTuple):
+    planned: Graph
+    lowered: Graph
+    verdict: list[str]
+
+
+def plan_for_gpu(net: Block, inputs: Any, policy: Policy, training: bool) -> Plan:
+    verdict = ["This is a plan, read from MXNet's sources: nothing was run or timed."]
+    if policy.dtype != FLOAT16:
+        policy = replace(policy, dtype=FLOAT16)
+        verdict.append("It is for float16, since MXNet has no bfloat16 on a GPU.")
+    with patch_table.hold(*patch_table.MIXED), scopes.under_policy(policy):
+        symbol, arrays = _trace(net, inputs, training)
+    graph, _ = symbols.read(symbol, _sources(net, symbol, arrays, training))
+    setting = Setting(policy, on_gpu=True, has_wide_sums=False)
+    planned = plan(graph, Target(setting, Lowering.GPU, training, widen_outputs=True))
+    lowered = lower(planned, Lowering.GPU)
+    faults = faults_at_size(lowered, measure(lowered), training)
+    verdict += (f"Past a limit of the GPU's kernels: {fault}." for fault in faults)
+    if not policy.channels_last and blocks.has_convolution(net):
+        verdict.append("The layout pass is off. Pass layout_optimization=True to amp.init.")
+    left: dict[str, list[str]] = {}
+    for node in planned.nodes:
+        if LEFT_FIRST in node.attrs:
+            left.setdefault(node.attrs[LEFT_FIRST], []).append(node.name)
+    verdict += (f"Left channels-first, as {why}: {few(names)}." for why, names in left.items())
+    if wide := [node.name for node in planned.nodes if FALLBACK in node.attrs]:
+        verdict.append(f"In float32 between two casts, lacking a safe float16 kernel: {few(wide)}.")
+    return Plan(planned, lowered, verdict)
+
+
+def few(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _trace(net: Block, inputs: Any, training: bool) -> tuple[mx.sym.Symbol, dict[str, nd.NDArray]]:
+    arrays: dict[str, nd.NDArray] = {}
+    numbers = itertools.count()
+
+    def variable(x: Any) -> Any:
+        if not isinstance(x, nd.NDArray):
+            return x
+        arrays[name := f"data{next(numbers)}"] = x
+        symbol = mx.sym.var(name)
+        return symbol.as_np_ndarray() if isinstance(x, mx.np.ndarray) else symbol
+
+    outputs: list[Any] = []
+    try:
+        with in_mode(training, training):
+            map_leaves(outputs.append, net(*map_leaves(variable, inputs)))
+    except (AttributeError, TypeError, AssertionError, mx.base.NotImplementedForSymbol) as error:
+        kind = "a HybridBlock that can be hybridized" if isinstance(net, HybridBlock) else "one"
+        raise TypeError(
+            f"a plan for a GPU needs a model that runs on symbols, and {type(net).__name__} is not "
+            f"{kind} ({error}). Explain each of its HybridBlocks instead."
+        ) from error
+    heads = [y for y in outputs if isinstance(y, mx.sym.Symbol)]
+    classic = [y if type(y) is mx.sym.Symbol else y.as_nd_ndarray() for y in heads]
+    return mx.sym.Group(classic), arrays
+
+
+def _sources(
+    net: Block, symbol: mx.sym.Symbol, arrays: dict[str, nd.NDArray], training: bool
+) -> dict[str, Source]:
+    """Parameters that are not initialised yet get their shapes from the inputs."""
+    used = set(symbol.list_inputs())
+    shapes = {name: x.shape for name, x in arrays.items() if name in used}
+    arguments, _, states = exported.plain(symbol).infer_shape_partial(**shapes)
+    names = symbol.list_arguments() + symbol.list_auxiliary_states()
+    inferred = dict(zip(names, arguments + states, strict=True))
+
+    def on_gpu(dtype: str) -> str:
+        return FLOAT16 if dtype in HALVES else dtype
+
+    sources = {name: Source(on_gpu(dtype_of(x)), x.shape) for name, x in arrays.items()}
+    for name, param in net.collect_params().items():
+        role = Role.FROZEN if param.grad_req == "null" else Role.WEIGHT
+        role = Role.KEPT if blocks.is_kept(param) else role
+        sources[name] = Source(
+            on_gpu(name_of(param.dtype or FLOAT32)),
+            inferred.get(name) or None,
+            Role.CONSTANT if buffers.is_constant(param) else role,
+            wants_gradient=training and param.grad_req != "null",
+            is_sparse=buffers.is_sparse(param),
+        )
+    return sources

@@ -1,0 +1,191 @@
+"""What MXNet 1.9.1's GPU kernels refuse, get wrong or do slowly, as read in its sources.
+
+Each row names its line under MXNet's `src/`. None has been seen on a card.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
+
+
+class Use(NamedTuple):
+    """One use of an operator."""
+
+    op: str
+    #: An attribute as a Python value, or the default that is given.
+    attr: Callable[..., Any]
+    dtypes: Sequence[str]
+    #: Of each input; None if its rank is unknown. A size that is unknown is 0.
+    shapes: Sequence[tuple[int, ...] | None]
+    training: bool
+
+
+class Limit(NamedTuple):
+    #: The operators that it is about; none for all.
+    ops: tuple[str, ...]
+    fact: str
+    source: str
+    is_broken_by: Callable[[Use], Any]
+    #: Whether it depends on the order of axes, which a model may have chosen for itself.
+    is_of_layout: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.fact} ({self.source})"
+
+
+def lengths_input(mode: str | None) -> int:
+    """Where `RNN` takes `sequence_length` (operator/rnn.cc:105)."""
+    return 4 if mode == "lstm" else 3
+
+
+def _is_last(use: Use) -> bool:
+    return use.attr("layout", "").endswith("C")
+
+
+def _normalises_last(use: Use) -> bool:
+    rank = len(use.shapes[0] or ())
+    return rank > 2 and use.attr("axis", 1) % rank == rank - 1
+
+
+def _uses_cudnn(use: Use) -> bool:
+    return not (use.attr("use_global_stats") or use.attr("cudnn_off"))
+
+
+def _cudnn_batch(use: Use) -> int:
+    return math.prod((use.shapes[0] or (0,))[: use.attr("axis", 1)])
+
+
+def _has_narrow_lengths(use: Use) -> bool:
+    return use.attr("use_sequence_length") and use.dtypes[-1] == FLOAT16
+
+
+def _has_mixed_arrays(use: Use) -> bool:
+    return len(set(use.dtypes[: lengths_input(use.attr("mode"))])) > 1
+
+
+def _most(count: int, key: str, source: str, *ops: str) -> Limit:
+    return Limit(ops, f"it takes at most {count} tensors", source, lambda u: u.attr(key, 1) > count)
+
+
+_CONVOLUTIONS = ("Convolution", "Deconvolution")
+_SGDS = [f"multi_{mp}sgd_{mom}update" for mp in ("", "mp_") for mom in ("", "mom_")]
+
+LIMITS = (
+    Limit(
+        (),
+        "there is no bfloat16 kernel",
+        "operator/nn/convolution.cu:101, as every MSHADOW_REAL_TYPE_SWITCH",
+        lambda u: BFLOAT16 in u.dtypes or u.attr("dtype") == BFLOAT16,
+    ),
+    Limit(
+        ("BatchNorm",),
+        "BatchNorm has no fast channels-last kernel: cuDNN gets N*H*W images of one pixel",
+        "operator/nn/cudnn/cudnn_batch_norm-inl.h:278",
+        lambda u: _normalises_last(u) and _uses_cudnn(u),
+        is_of_layout=True,
+    ),
+    Limit(
+        ("BatchNorm",),
+        "cuDNN's BatchNorm takes a batch of 65,535 in inference, and 880,801 in training",
+        "operator/nn/cudnn/cudnn_batch_norm-inl.h:285",
+        lambda u: _uses_cudnn(u) and _cudnn_batch(u) > (880_801 if u.training else 65_535),
+    ),
+    Limit(
+        ("BatchNorm",),
+        "a frozen BatchNorm bypasses cuDNN, and channels-last gets one thread for each channel",
+        "operator/nn/batch_norm.cu:706 and :239",
+        lambda u: _normalises_last(u) and not _uses_cudnn(u),
+        is_of_layout=True,
+    ),
+    Limit(
+        ("BatchNorm",),
+        "BatchNorm's parameters and statistics are float32 beside float16 data",
+        "operator/nn/cudnn/cudnn_batch_norm-inl.h:103",
+        lambda u: u.dtypes[0] == FLOAT16 and set(u.dtypes[1:]) != {FLOAT32},
+    ),
+    Limit(
+        _CONVOLUTIONS,
+        "cuDNN takes channels-last with two spatial axes only",
+        "operator/nn/cudnn/cudnn_convolution-inl.h:272",
+        lambda u: u.attr("layout") in ("NWC", "NDHWC"),
+        is_of_layout=True,
+    ),
+    Limit(
+        _CONVOLUTIONS,
+        "with cudnn_off there is no channels-last kernel",
+        "operator/nn/convolution-inl.h:166",
+        lambda u: _is_last(u) and u.attr("cudnn_off"),
+        is_of_layout=True,
+    ),
+    Limit(
+        ("Deconvolution",),
+        "target_shape takes its padding from the last two axes, whatever the layout",
+        "operator/nn/deconvolution-inl.h:137",
+        lambda u: _is_last(u) and any(u.attr("target_shape", ())),
+        is_of_layout=True,
+    ),
+    Limit(
+        ("Deconvolution",),
+        "a grouped transposed convolution finds each group at NCHW's offsets",
+        "operator/nn/cudnn/cudnn_deconvolution-inl.h:440",
+        lambda u: _is_last(u) and u.attr("num_group", 1) > 1,
+        is_of_layout=True,
+    ),
+    Limit(
+        ("Pad", "UpSampling", "_contrib_AdaptiveAvgPooling2D", "_contrib_BilinearResize2D"),
+        "padding and resizing have no channels-last kernel",
+        "operator/pad.cu:105, operator/nn/upsampling-inl.h:160",
+        _is_last,
+        is_of_layout=True,
+    ),
+    Limit(
+        ("Crop", "_contrib_SyncBatchNorm"),
+        "it has a float32 kernel only",
+        "operator/crop-inl.h:84, operator/contrib/sync_batch_norm-inl.h:277",
+        lambda u: FLOAT16 in u.dtypes,
+    ),
+    Limit(
+        ("RNN",),
+        "RNN's data, parameters and states share one dtype",
+        "operator/rnn.cc:163",
+        _has_mixed_arrays,
+    ),
+    Limit(
+        ("RNN",),
+        "RNN's lengths, input 4 of an LSTM and 3 otherwise, are wrong in float16 above 2,048",
+        "operator/rnn.cc:105",
+        _has_narrow_lengths,
+    ),
+    Limit(
+        ("multi_all_finite", "multi_sum_sq"),
+        "it reads every array in the dtype of the first",
+        "operator/contrib/all_finite.cu:89, operator/contrib/multi_sum_sq.cu:154",
+        lambda u: len(set(u.dtypes)) > 1,
+    ),
+    _most(200, "num_arrays", "operator/contrib/all_finite-inl.h:70", "multi_all_finite"),
+    _most(60, "num_weights", "operator/optimizer_op-inl.h:208", *_SGDS),
+    _most(
+        60,
+        "num_weights",
+        "operator/contrib/preloaded_multi_sgd-inl.h:155",
+        *(f"preloaded_{op}" for op in _SGDS),
+    ),
+    _most(
+        50,
+        "num_weights",
+        "operator/contrib/adamw-inl.h:328",
+        *("_multi_adamw_update", "_multi_mp_adamw_update"),
+    ),
+    _most(
+        45,
+        "num_tensors",
+        "operator/contrib/multi_lamb-inl.h:192",
+        *("_multi_lamb_update", "_multi_mp_lamb_update"),
+    ),
+)
+
+
+def broken_limits(use: Use) -> Iterator[Limit]:
+    return (x for x in LIMITS if (not x.ops or use.op in x.ops) and x.is_broken_by(use))
