@@ -1,17 +1,14 @@
 """Trains a small LSTM on the characters of Python's own manual, to compare precisions.
 
-python benchmarks/language_model.py runs/float32-0 --seed 0
-python benchmarks/language_model.py runs/bfloat16-0 --seed 0 --dtype bfloat16
-python benchmarks/accuracy.py --score val_bits runs/float32-* runs/bfloat16-*
+python benchmarks/language_model.py --seed 0
+python benchmarks/language_model.py --seed 0 --dtype bfloat16
 """
 
 import gluon_mp  # isort: skip  (before MXNet, which needs its shim on Python 3.12)
 
 import argparse
-import json
 import math
 from collections.abc import Iterator
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -27,7 +24,7 @@ class LanguageModel(gluon.HybridBlock):
     def __init__(self, characters: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(characters, WIDTH)
-        self.lstm = rnn.LSTM(WIDTH, 2, dropout=0.1, input_size=WIDTH)
+        self.lstm = rnn.LSTM(WIDTH, 2, input_size=WIDTH)
         self.decoder = nn.Dense(characters, flatten=False, params=self.embedding.params)
 
     def hybrid_forward(self, F: Any, text: Any, states: Any) -> Any:
@@ -51,7 +48,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("folder", type=Path)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--dtype", choices=["bfloat16", "float16"])
@@ -65,9 +61,8 @@ def main() -> None:
     net.initialize(mx.init.Xavier())
     net.hybridize()
     trainer = gluon_mp.Trainer(
-        net.collect_params(), "adam", {"learning_rate": 5e-3}, max_grad_norm=1
+        net.collect_params(), "adam", {"learning_rate": 2e-3}, max_grad_norm=1
     )
-    lines = []
     for _ in range(options.epochs):
         seen = []
         for loss in losses(net, training, trains=True):
@@ -76,10 +71,7 @@ def main() -> None:
             trainer.step(1)
             seen.append(float(loss.asscalar()))
         held_out = [float(loss.asscalar()) for loss in losses(net, validation, trains=False)]
-        lines.append(json.dumps({"train_loss": np.mean(seen), "val_bits": np.mean(held_out)}))
-        print(lines[-1])
-    options.folder.mkdir(parents=True, exist_ok=True)
-    (options.folder / "metrics.jsonl").write_text("\n".join(lines) + "\n")
+        print(f"bits a character: {np.mean(seen):.3f} trained on, {np.mean(held_out):.3f} held out")
 
 
 if __name__ == "__main__":
