@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from .._dtypes import FLOAT16, FLOAT32
+from .._dtypes import FLOAT32
 from .._policy.gpu_limits import Limit, Use, broken_limits
 from .._policy.table import GPU_KERNELS, SHAPE_ONLY
 from . import symbols
@@ -58,14 +58,3 @@ def faults_at_size(graph: Graph, measures: Measures, training: bool) -> Iterator
             dtypes, shapes = zip(*(measures[value] for value in node.inputs), strict=True)
             use = Use(node.op, node.attr, dtypes, shapes, training)
             yield from (f"{node.name}: {limit}" for limit in broken_limits(use))
-
-
-def only_cast(lowered: Graph) -> set[str]:
-    """The float32 parameters that a lowered graph reads through a cast to float16 alone."""
-    cast: set[str] = set()
-    read = {value.node.name for value in lowered.outputs}
-    for node in lowered.nodes:
-        narrows = node.op == "amp_cast" and node.types[0].dtype == FLOAT16
-        sources = (v.node for v in node.inputs if v.node.source and v.node.source.is_parameter)
-        (cast if narrows else read).update(source.name for source in sources)
-    return cast - read

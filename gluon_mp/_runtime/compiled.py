@@ -17,7 +17,6 @@ from .._dtypes import HALVES
 from .._graph import symbols
 from .._graph.compiler import Lowering, Target, lower, plan
 from .._graph.exported import exclude
-from .._graph.gpu_lowering import only_cast
 from .._graph.graph import CAST, VARIABLE, Graph, Role, Source
 from .._graph.precision import LOSS_SCALE
 from .._graph.programs import would_be_added_to
@@ -29,7 +28,7 @@ from .._warnings import warn_once
 from . import loss_heads, scopes
 from .known import Facts, facts_of
 from .state import runtime
-from .weights import for_gradient, shared_casts
+from .weights import for_gradient
 
 #: Compiled forms kept for a model. Most need two: for training and for inference.
 _MOST_FORMS = 16
@@ -52,8 +51,6 @@ class Compiled:
     positions: list[int | None]
     #: The input shapes that it holds for, if it does not hold for all.
     shapes: list[tuple[int, ...]] | None
-    #: On a GPU, the positions of the weights that it reads through a cast alone.
-    cast_weights: Sequence[int] = ()
 
 
 @dataclass(eq=False)
@@ -86,13 +83,6 @@ def launch(model: Model, arrays: Sequence[nd.NDArray], in_model: bool = True) ->
     form = _form(model, arrays, facts, target)
     if observer := runtime.thread.observer:
         observer.before(arrays)
-    elif recording and form.cast_weights and (casts := shared_casts(arrays, form.cast_weights)):
-        arrays = [casts.get(i, x) for i, x in enumerate(arrays)]
-        facts = tuple(
-            facts_of(casts[i], recording, fact.role) if i in casts else fact
-            for i, fact in enumerate(facts)
-        )
-        form = _form(model, arrays, facts, target)
     if recording:
         is_native = lowering is Lowering.NATIVE
         arrays = [
@@ -173,7 +163,6 @@ def _compile(
         cached_ops.create(symbols.write(lowered), flags, is_bound, model.is_numpy),
         [None if node.name == LOSS_SCALE else position[node.name] for node in inputs],
         [x.shape for x in arrays] if holds_sizes else None,
-        [position[name] for name in only_cast(lowered)] if target.setting.on_gpu else (),
     )
 
 

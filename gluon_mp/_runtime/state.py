@@ -39,7 +39,7 @@ class Thread(threading.local):
         self.caller: Traced | None = None
         #: The statistics that it has fetched on a GPU, and that are yet to be copied.
         self.snapshots_due: list[Snapshot] = []
-        #: The weights that this recording has used, and the copies made of some.
+        #: The 16-bit weights that this recording has used, and the copies made of some.
         self.used_weights: set[int] = set()
         self.weight_copies: dict[Any, tuple[nd.NDArray, nd.NDArray]] = {}
 

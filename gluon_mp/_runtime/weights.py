@@ -1,10 +1,8 @@
 """Hands arrays to operators, so that their gradients arrive whole and fast."""
 
-from collections.abc import Sequence
-
 from mxnet import autograd, nd
 
-from .._dtypes import FLOAT16, FLOAT32, HALVES
+from .._dtypes import FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of, invoke
 from .casts import cast_unguarded, guarded
 from .known import known
@@ -28,22 +26,6 @@ def for_gradient(x: nd.NDArray, is_native: bool) -> nd.NDArray:
         if entry.is_shared:
             return cast_unguarded(cast_weight(x, FLOAT32, FLOAT32), entry.dtype)
     return x
-
-
-def shared_casts(arrays: Sequence[nd.NDArray], positions: Sequence[int]) -> dict[int, nd.NDArray]:
-    """Float16 copies of those weights that a recording uses again and again, by position.
-
-    A GPU's graph would cast such a weight at each call, and keep every copy for the backward pass.
-    """
-    used, copies = runtime.thread.used_weights, {}
-    for position in positions:
-        x = arrays[position]
-        if entry := known(x):
-            entry.is_shared |= id(x) in used
-            used.add(id(x))
-            if entry.is_shared:
-                copies[position] = cast_weight(x, FLOAT16, FLOAT16)
-    return copies
 
 
 def cast_weight(weight: nd.NDArray, dtype: str, stored_as: str) -> nd.NDArray:

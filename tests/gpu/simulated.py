@@ -82,6 +82,8 @@ class Device:
     def reset(self):
         #: Eager operators on the device, by name, and the operators in the graphs that it has run.
         self.launches, self.in_graphs = Counter(), Counter()
+        #: The inputs that those graphs have cast to float16, by shape.
+        self.narrowed = Counter()
         #: The times that the host has waited, for a result or for a copy to the device.
         self.waits = 0
 
@@ -205,8 +207,9 @@ class Device:
         key = id(symbol), described, mx.autograd.is_training()
         if key not in self.stand_ins:
             self.stand_ins[key] = *_stand_in(symbol, flags, *key[1:]), symbol
-        cached_op, ops, _ = self.stand_ins[key]
+        cached_op, ops, narrowed, _ = self.stand_ins[key]
         self.in_graphs.update(ops)
+        self.narrowed.update(narrowed)
         return original(cached_op.handle, count, handles, *rest)
 
 
@@ -234,8 +237,9 @@ def _stand_in(symbol, flags, described, training):
     assert runnable.list_inputs() == names
     cached_op = nd.CachedOp.__new__(nd.CachedOp)
     _cached_op_init(cached_op, runnable, flags)
-    casts = [n for n in graph.nodes if n.op == "amp_cast" and n.inputs[0].node.source]
-    return cached_op, [n.op for n in graph.nodes] + [f"cast {n.inputs[0].node.name}" for n in casts]
+    casts = [n for n in graph.nodes if n.op == "amp_cast" and n.attrs["dtype"] == "float16"]
+    narrowed = [source.shape for node in casts if (source := node.inputs[0].node.source)]
+    return cached_op, [node.op for node in graph.nodes], narrowed
 
 
 if __name__ == "__main__":

@@ -172,26 +172,27 @@ def test_an_adopted_nccl_store_gets_no_late_keys(device):
     assert (values(net) != before).any() and are_replicas_equal(net)
 
 
-def test_a_weight_that_a_pass_uses_again_is_cast_once(device, hybrid):
-    def gradient(ctx):
-        cell = initialize(sequence(nn.Dense(4, activation="tanh"), nn.Dense(4)), Y[:, :1].tile(4))
-        cell.collect_params().reset_ctx(ctx)
-        cell.hybridize(hybrid)
-        for _ in range(2):
-            device.reset()
-            with autograd.record():
-                x = exact((4, 4)).as_in_context(ctx)
-                for _ in range(5):
-                    x = cell(x)
-            x.backward()
-        return floats(cell[0].weight.grad())
+@pytest.mark.parametrize("level, count", [("O1", 1), ("O2", 0)])
+def test_a_step_casts_a_weight_at_most_once(device, hybrid, level, count):
+    amp.init("float16", opt_level=level, loss_scale=64)
+    net = model([gpu()], hybrid)
+    trainer = gluon_mp.Trainer(net.collect_params(), "sgd")
+    device.reset()
+    backward(net, trainer, [gpu()])
+    assert device.narrowed[net[3].weight.shape] == count and "Cast" not in device.launches
 
-    expected = gradient(mx.cpu())
+
+def test_calls_in_one_recording_can_each_have_their_backward_pass(device, hybrid):
     amp.init("float16")
-    assert error(gradient(gpu()), expected) < 0.01
-    casts = [count for name, count in device.in_graphs.items() if name.startswith("cast ")]
-    # The first layer's weight and bias once, and its data at each turn.
-    assert (device.launches["Cast"], sum(casts)) == (2, 5)
+    net = model([gpu()], hybrid)
+    net[3].weight.grad_req = "add"
+    with autograd.record():
+        outputs = [net(X.as_in_context(gpu())) for _ in range(3)]
+    sums = []
+    for output in outputs:
+        output.backward()
+        sums.append(floats(net[3].weight.grad()))
+    assert sums[0].any() and np.allclose(sums[2], 3 * sums[0])
 
 
 def test_a_checkpoint_resumes_exactly(device, tmp_path):
