@@ -10,6 +10,8 @@ import numpy as np
 
 from .. import __version__
 from .._native import loader, machine
+from . import cards, self_check
+from .errors import InputError
 
 
 def _facts() -> dict[str, str]:
@@ -31,7 +33,49 @@ def _facts() -> dict[str, str]:
     }
 
 
+def _check(devices: list[mx.Context]) -> int:
+    """Prints a Markdown table, row by row in case a kernel crashes, and counts the failures."""
+    widths = (7, 13, 11, 6, 10, 8, 8)
+
+    def show(cells: Sequence[str]) -> None:
+        print(f"| {' | '.join(map(str.ljust, cells, widths))} |", flush=True)
+
+    print()
+    show(self_check.HEADER)
+    show(["-" * width for width in widths])
+    failures = 0
+    for device in devices:
+        for row in self_check.check(device):
+            show(row.cells)
+            failures += not row.is_ok
+    return failures
+
+
 def main(argv: Sequence[str]) -> None:
-    argparse.ArgumentParser("gluon-mp info", description=__doc__).parse_args(argv)
-    for label, fact in _facts().items():
-        print(f"{label:<21}{fact}")
+    parser = argparse.ArgumentParser("gluon-mp info", description=__doc__)
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="also train small models on each device, and compare them with float32",
+    )
+    options, found, gpus = parser.parse_args(argv), cards.cards(), machine.gpu_count()
+    lines = [*_facts().items()]
+    lines += [
+        ("card", f"{x.name}, compute capability {x.capability}, driver {x.driver}") for x in found
+    ]
+    lines += [("note", problem) for problem in cards.problems(found, gpus)]
+    if options.check:
+        lines.append(("system", platform.platform()))
+    for label, fact in lines:
+        print(f"{label:<21}{fact}", flush=True)
+    if not options.check:
+        return
+    if gpus and found and not any(card.is_supported for card in found):
+        _check([mx.cpu()])
+        raise InputError(
+            "no GPU was checked, since MXNet has no kernels for any; see the note above"
+        )
+    if failures := _check([mx.cpu(), *map(mx.gpu, range(gpus))]):
+        raise InputError(
+            f"{failures} of the checks failed; please report all that is printed above"
+        )

@@ -7,6 +7,8 @@ from importlib import metadata
 
 import numpy as np
 
+from . import cuda
+
 _WHEELS = ("mxnet", "mxnet-cu112", "mxnet-cu117", "mxnet-cu110", "mxnet-cu102", "mxnet-native")
 _INSTALL = "`pip install mxnet==1.9.1` (CPU) or `pip install mxnet-cu112==1.9.1` (GPU)"
 
@@ -39,6 +41,13 @@ def import_mxnet() -> None:
     if np.lib.NumpyVersion(np.__version__) >= "1.24.0":
         for alias in (bool, float, int):
             vars(np).setdefault(alias.__name__, alias)
-    version = importlib.import_module("mxnet").__version__
+    if "mxnet-cu112" in wheels and "mxnet" not in sys.modules:
+        cuda.load_from_wheels()
+    try:
+        version = importlib.import_module("mxnet").__version__
+    except OSError as error:
+        if remedy := cuda.remedy(error):
+            raise ImportError(remedy) from None
+        raise
     if version != "1.9.1":
         raise ImportError(f"gluon_mp needs MXNet 1.9.1, but found {version}. Run {_INSTALL}.")

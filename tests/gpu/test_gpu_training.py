@@ -184,15 +184,15 @@ def test_a_step_casts_a_weight_at_most_once(device, hybrid, level, count):
 
 def test_calls_in_one_recording_can_each_have_their_backward_pass(device, hybrid):
     amp.init("float16")
-    net = model([gpu()], hybrid)
-    net[3].weight.grad_req = "add"
+    net = sequence(nn.Dense(1, in_units=1), nn.Dense(1, in_units=1))
+    net.initialize(mx.init.One(), gpu())
+    net.hybridize(hybrid)
+    net[0].weight.grad_req = "add"
     with autograd.record():
-        outputs = [net(X.as_in_context(gpu())) for _ in range(3)]
-    sums = []
+        outputs = [net(nd.ones((1, 1), gpu())) for _ in range(3)]
     for output in outputs:
         output.backward()
-        sums.append(floats(net[3].weight.grad()))
-    assert sums[0].any() and np.allclose(sums[2], 3 * sums[0])
+    assert net[0].weight.grad().asscalar() == 3
 
 
 def test_a_checkpoint_resumes_exactly(device, tmp_path):

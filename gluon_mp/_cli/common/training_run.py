@@ -96,7 +96,7 @@ class Run:
         if gpus and gpus[-1] >= mx.context.num_gpus():
             raise InputError(
                 f"this run needs {gpus[-1] + 1} GPUs, but MXNet sees {mx.context.num_gpus()}; "
-                "lower --num-gpus, or install the [cu112] extra"
+                "lower --num-gpus, or install the [gpu] extra"
             )
         self.devices = [mx.gpu(index) for index in gpus] or [mx.cpu()]
         _seed(args.seed)

@@ -1,0 +1,48 @@
+"""Finds the CUDA libraries of `mxnet-cu112`, or says which is missing."""
+
+import contextlib
+import ctypes
+import importlib.util
+import re
+from pathlib import Path
+
+#: What MXNet links to, each after what it needs itself, and the wheel that has it.
+_LIBRARIES = {
+    "libcudart.so.11.0": "nvidia-cuda-runtime-cu11",
+    "libcublasLt.so.11": "nvidia-cublas-cu11",
+    "libcublas.so.11": "nvidia-cublas-cu11",
+    "libcufft.so.10": "nvidia-cufft-cu11",
+    "libcurand.so.10": "nvidia-curand-cu11",
+    "libcusolver.so.11": "nvidia-cusolver-cu11",
+    "libnvrtc.so.11.2": "nvidia-cuda-nvrtc-cu11",
+    "libnvToolsExt.so.1": "nvidia-nvtx-cu11",
+    "libcudnn.so.8": "nvidia-cudnn-cu11<9",
+    "libnccl.so.2": "nvidia-nccl-cu11",
+}
+
+
+def load_from_wheels() -> None:
+    """NVIDIA's wheels put their libraries where the loader does not look."""
+    spec = importlib.util.find_spec("nvidia")
+    folders = [Path(folder) for folder in spec.submodule_search_locations or ()] if spec else []
+    for name in _LIBRARIES:
+        for path in [path for folder in folders for path in folder.glob(f"*/lib/{name}")][:1]:
+            with contextlib.suppress(OSError):  # MXNet's own import then names what is missing
+                ctypes.CDLL(str(path))
+
+
+def remedy(error: OSError) -> str | None:
+    """What to do about MXNet's failure to load, if a CUDA library is its cause."""
+    missing = re.match(r"(\S+): cannot open shared object file", str(error))
+    name = missing[1] if missing else ""
+    if name == "libcuda.so.1":
+        return (
+            f"MXNet needs {name}, which comes with NVIDIA's driver. Install the driver; in Docker, "
+            "run with `--gpus all`. Without a card, install mxnet in place of mxnet-cu112."
+        )
+    if name in _LIBRARIES:
+        return (
+            f"MXNet needs {name}. Run `pip install '{_LIBRARIES[name]}'`, or install gluon_mp's "
+            "[gpu] extra, which has all the CUDA libraries."
+        )
+    return None
