@@ -6,7 +6,7 @@ NATIVE = $(shell find gluon_mp/_native/src tests/native -name '*.cc' -o -name '*
 JOBS ?= -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test lint test-builds test-emulated test-sanitizers test-onednn-bf16 test-horovod
-.PHONY: wheel sweep benchmark clean
+.PHONY: test-clients test-pythons wheel sweep benchmark clean
 
 demo: $(VENV)/core
 	$(PYTHON) examples/imagenet/train_imagenet.py --amp --auto-layout --save-dir runs/demo
@@ -27,6 +27,12 @@ test-builds: $(VENV)/cores
 test-emulated: $(VENV)/installed
 	tools/test_emulated.sh $(PYTHON) avx512_core
 	tools/test_emulated.sh $(PYTHON) avx512_bf16
+
+test-clients: $(VENV)/core
+	tools/test_clients.sh $(PYTHON)
+
+test-pythons: $(VENV)/core
+	tools/test_pythons.sh $(PYTHON) $(JOBS)
 
 test-sanitizers: $(VENV)/core
 	tools/test_sanitizers.sh $(PYTHON)

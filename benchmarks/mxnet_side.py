@@ -14,6 +14,7 @@ import mxnet as mx
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
+from mxnet_programs import bucketing_step, forecasting_step, module_step
 from mxnet_sequences import import_models, sequence_step
 from worker import peak_bytes, serve
 from workloads import HEADS, SEQUENCE_MODELS, SEQUENCES, WIDTH, Workload, parse
@@ -104,8 +105,8 @@ def describe(work: Workload, net: gluon.HybridBlock, folder: Path) -> float:
 def main() -> None:
     work, side, folder = parse(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
     trainer_class, stock_amp = gluon.Trainer, importlib.import_module("mxnet.contrib.amp")
-    if side == "ours":
-        gluon_mp.amp.init("bfloat16", layout_optimization=work.hybridize)
+    if side == "ours" and work.program != "converted":
+        gluon_mp.amp.init("bfloat16", layout_optimization=True)
         trainer_class = gluon_mp.Trainer
     elif side == "stock AMP" and work.train:
         stock_amp.init("bfloat16")
@@ -113,8 +114,15 @@ def main() -> None:
     facts: dict[str, float] = {"idle": peak_bytes()} if work in SEQUENCES.values() else {}
     if work.model in SEQUENCE_MODELS:
         return serve(sequence_step(work, trainer_class), **facts)
+    if work.program == "gluonts":
+        return serve(forecasting_step(work, trainer_class))
+    if work.model == "buckets":
+        return serve(bucketing_step(work))
     net = build(work)
     facts |= {"flops": describe(work, net, folder)} if side == "fp32" else {}
+    if work.program:
+        converts = side == "ours" and work.program == "converted"
+        return serve(module_step(work, net(mx.sym.var("data")), converts), **facts)
     net.hybridize(work.hybridize, static_alloc=True, static_shape=True)
     if work.train:
         return serve(training_step(work, net, trainer_class), **facts)

@@ -41,7 +41,7 @@ def make_step(work: Workload) -> Callable[[], None]:
 
 def main() -> None:
     work = parse(sys.argv[1])
-    gluon_mp.amp.init("bfloat16", layout_optimization=work.hybridize)
+    gluon_mp.amp.init("bfloat16", layout_optimization=True)
     step = make_step(work)
     step(), step()
     with program.timed_layers() as timings:

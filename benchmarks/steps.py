@@ -20,7 +20,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from workloads import SEQUENCES, WORKLOADS, parse
+from workloads import GROUPS, WORKLOADS, parse
 
 HERE = Path(__file__).parent
 TORCH_SIDES = ("torch bf16", "torch bf16 compiled", "torch fp32", "torch fp32 compiled")
@@ -165,7 +165,7 @@ def main() -> None:
     parser.add_argument(
         "workloads",
         nargs="*",
-        help=f"MODEL:BATCH:SIZE, sequences, or of: {'; '.join(WORKLOADS | SEQUENCES)}",
+        help=f"MODEL:BATCH:SIZE, {', '.join(GROUPS)}, or of: {'; '.join(WORKLOADS)}",
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -176,7 +176,7 @@ def main() -> None:
     parser.add_argument("--baseline", help="a built checkout of another commit, to run in turn")
     parser.add_argument("--chart", type=Path, help="where to draw the result")
     options = parser.parse_args()
-    names = list(SEQUENCES) if options.workloads == ["sequences"] else options.workloads
+    names = [name for word in options.workloads for name in GROUPS.get(word, [word])]
     names = names or list(WORKLOADS)
     for name in names:
         parse(name)

@@ -14,6 +14,8 @@ class Workload:
     train: bool = True
     #: Of a Transformer or of BERT.
     layers: int = 6
+    #: What owns the loop, if it is not Gluon code: "module", "converted" or "gluonts".
+    program: str = ""
 
     @property
     def is_segmentation(self) -> bool:
@@ -56,11 +58,28 @@ SEQUENCES = {
     "sparse Embedding": Workload("sparse_embedding", 256, 20),
     "unrolled cell": Workload("unrolled_cell", 32, 30),
 }
+#: `steps.py programs` runs these, and `steps.py forecasts` those that need GluonTS.
+PROGRAMS = {
+    "ResNet-18, Module": Workload("resnet18_v1", 8, program="module"),
+    "ResNet-18, converted Module": Workload("resnet18_v1", 8, train=False, program="converted"),
+    "BucketingModule": Workload("buckets", 32, 20, program="module"),
+    "tiny MLP, eager": Workload("mlp", 32, 64, hybridize=False),
+}
+FORECASTS = {
+    f"{name} {task}": Workload(f"{model}Estimator", 32, 24, train=trains, program="gluonts")
+    for name, model, task, trains in (
+        ("DeepAR", "DeepAR", "training", True),
+        ("N-BEATS", "NBEATS", "training", True),
+        ("DeepAR", "DeepAR", "prediction", False),
+        ("TFT", "TemporalFusionTransformer", "prediction", False),
+    )
+}
+GROUPS = {"sequences": SEQUENCES, "programs": PROGRAMS, "forecasts": FORECASTS}
 
 
 def parse(name: str) -> Workload:
     """A workload by its name, or any GluonCV classifier as MODEL:BATCH:SIZE."""
-    named = WORKLOADS | SEQUENCES
+    named = WORKLOADS | SEQUENCES | PROGRAMS | FORECASTS
     if name in named:
         return named[name]
     model, *numbers = name.split(":")

@@ -32,7 +32,8 @@ class _Argument(Known):
         return self._role
 
     def request(self, mark: bytes) -> str | None:
-        return self._request
+        # Some stock operators that data may meet first overwrite a gradient that is to be added to.
+        return None if self._role is Role.INPUT and self._request == "add" else self._request
 
 
 class _Bound:
