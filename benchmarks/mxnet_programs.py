@@ -77,7 +77,7 @@ def bucketing_step(work: Workload) -> Step:
 
 
 def forecasting_step(work: Workload, trainer_class: Any) -> Step:
-    """At the estimator's default sizes: a batch as its trainer takes it, or a batch of forecasts."""
+    """At the estimator's default sizes: a batch of its training, or a batch of forecasts."""
     gluonts = importlib.import_module("gluonts.mx")
     hours = np.arange(40 * work.size)
     noise = np.random.default_rng(0).standard_normal((work.batch, len(hours)))
@@ -91,7 +91,9 @@ def forecasting_step(work: Workload, trainer_class: Any) -> Step:
     net = estimator.create_training_network()
     net.initialize(mx.init.Xavier())
     net.hybridize(static_alloc=True, static_shape=True)
-    loader = estimator.create_training_data_loader(estimator.create_transformation()(series, True))
+    loader = estimator.create_training_data_loader(
+        list(estimator.create_transformation()(series, True))
+    )
     batches = itertools.cycle(list(itertools.islice(loader, 4)))
     net(*next(batches).values())
     adam = trainer_class(net.collect_params(), "adam", {"wd": 1e-8, "clip_gradient": 10})

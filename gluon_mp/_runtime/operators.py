@@ -1,5 +1,6 @@
 """Decides what becomes of each eager call of an operator: stock, a trace, or a launch at once."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,14 +12,14 @@ from .._graph.graph import Role
 from .._graph.layers import has_layer
 from .._mxnet import blocks
 from .._mxnet.arrays import NUMPY_BFLOAT16, Call, History, dtype_of, history_of
-from .._mxnet.registry import name_of_handle
+from .._mxnet.registry import name_of_handle, operator_symbol
 from .._policy.rules import kind_of, why_float32
 from .._policy.table import KINDS, LAYER_PRODUCTS, LOSS_HEADS, PRODUCTS, Kind
 from . import barriers, deferred, immediate, scopes
 from .known import known
 from .nesting import arrays_in
 from .state import runtime
-from .templates import template_of
+from .templates import Shape, Template, template_of
 
 #: A product of fewer multiplications gains less than a launch costs, and runs as stock's.
 SMALLEST_PRODUCT = 1 << 21
@@ -51,7 +52,13 @@ def invoke(
     has_half = BFLOAT16 in dtypes or FLOAT16 in dtypes
     policy = runtime.policy
     narrows = policy is not None and (op in PRODUCTS or op in policy.low_ops)
-    if (waits or has_half or narrows or thread.observer or op in LOSS_HEADS) and op != "_zeros":
+    is_plain = not (waits or has_half or thread.observer or op in LOSS_HEADS)
+    if is_plain and narrows and op in PRODUCTS:
+        settings = tuple(zip(keys, map(str, values), strict=True))
+        narrows = not _is_small(op, settings, tuple(x.shape for x in inputs), SMALLEST_PRODUCT)
+        if not narrows and thread.blocks:
+            runtime.tally[_TOO_SMALL].add(op)
+    if (narrows or not is_plain) and op != "_zeros":
         attrs = {key: str(value) for key, value in zip(keys, values, strict=True)}
         call = Call(op, inputs, attrs, out, is_numpy, returns_list)
         if kind is Kind.UNTOUCHED:
@@ -126,8 +133,12 @@ def _weights_in(call: Call) -> list[nd.NDArray]:
 
 
 def _gains(call: Call) -> bool:
-    if kind_of(call.op, call.attrs, runtime.policy) is Kind.FP32:
-        return False
-    template = template_of(call)
-    shapes = tuple((known(x) or x).shape for x in call.inputs)
-    return template is not None and template.multiplications(shapes) >= SMALLEST_PRODUCT
+    shapes, settings = tuple(x.shape for x in call.inputs), tuple(call.attrs.items())
+    is_excluded = kind_of(call.op, call.attrs, runtime.policy) is Kind.FP32
+    return not (is_excluded or _is_small(call.op, settings, shapes, SMALLEST_PRODUCT))
+
+
+@functools.lru_cache(4096)
+def _is_small(op: str, attrs: Any, shapes: tuple[Shape, ...], smallest: int) -> bool:
+    symbol = operator_symbol(op, dict(attrs), len(shapes), op)
+    return symbol is None or Template(symbol).multiplications(shapes) < smallest

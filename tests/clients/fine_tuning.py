@@ -1,4 +1,4 @@
-"""Fine-tunes a small GluonNLP BERT as its scripts do, and prints the losses. It knows nothing of us."""
+"""Fine-tunes a small GluonNLP BERT as its scripts do, without gluon_mp, and prints the losses."""
 
 import json
 

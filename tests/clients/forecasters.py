@@ -36,7 +36,10 @@ ESTIMATORS = {
         dataset(np.round(BOTTOM - 4).clip(0)),
         {"prediction_length": LENGTH, "context_length": LENGTH, "num_cells": 40, "num_layers": 1},
     ),
-    "DeepState": (SINGLE, {**HOURLY, "cardinality": [1], "past_length": LENGTH}),
+    "DeepState": (
+        SINGLE,
+        {**HOURLY, "cardinality": [1], "use_feat_static_cat": False, "past_length": LENGTH},
+    ),
     "DeepVAR": (JOINT, {**HOURLY, "target_dim": 5}),
     "DeepVARHierarchical": (JOINT, {**HOURLY, "S": SUMMING, "num_samples_for_loss": 10}),
     "GaussianProcess": (SINGLE, {**HOURLY, "cardinality": 1}),
@@ -82,7 +85,7 @@ def run(name):
     np.random.seed(0)
     history = TrainingHistory()
     # Some networks cannot be traced, and their estimators say so only by failing.
-    hybridize = name not in ("DeepState", "GaussianProcess", "DeepVARHierarchical")
+    hybridize = name not in ("DeepState", "GaussianProcess", "DeepVARHierarchical", "Seq2Seq")
     trainer = models.Trainer(
         epochs=1, num_batches_per_epoch=4, callbacks=[history], hybridize=hybridize
     )

@@ -15,6 +15,7 @@ from mxnet.gluon import nn
 import gluon_mp
 from gluon_mp import amp
 from gluon_mp._runtime import patch_table
+from gluon_mp._runtime.state import runtime
 from tests.support import Model, floats, sequence
 
 LEVELS = pytest.mark.parametrize("level", ["O1", "O2"])
@@ -100,7 +101,8 @@ def test_one_row_that_changes_inside_a_bulk_is_seen(start, level):
     assert [y[0, 37].asscalar() for y in found] == [128, 192]
 
 
-def test_a_weight_that_is_written_through_dlpack_is_seen(start):
+def test_a_weight_that_is_written_through_dlpack_is_seen(start, monkeypatch):
+    monkeypatch.setattr(runtime, "trusts_versions", True)  # an alias ends that for the process
     net, x = start(ones()), nd.ones((1, 1))
     alias = nd.from_dlpack(net.weight.data().to_dlpack_for_write())
     for value in (2, 3):

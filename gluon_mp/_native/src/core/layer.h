@@ -52,6 +52,8 @@ class Gradients {
   virtual Target target(size_t input, const Tensor& spare = {}) = 0;
   // Hands over a finished gradient, without a copy where it can.
   virtual void give(size_t input, const Tensor& gradient) = 0;
+  // Adds dy' x, two matrices with the same rows, to the gradient of a weight.
+  virtual void add_product(size_t input, const Tensor& dy, const Tensor& x) = 0;
 };
 
 // One instruction in one run of a program, with any number of results. It may keep small things

@@ -53,9 +53,10 @@ class Run {
     bool wants_gradient = false;
     bool kept = false;      // stays in memory for the backward pass
     bool replayed = false;  // would stay, but is made again with its segment
-    i64 last_use = -1;
+    i64 last_use = -1, readers = 0;
     Tensor gradient;
     bool gradient_written = false;
+    Tensors slopes, operands;  // the factors of products that are still to be added to it
   };
   class InputGradients;
 
@@ -72,6 +73,7 @@ class Run {
   Tensors results_of(size_t step) const;
   Target gradient_target(Value& value, const Tensor& spare);
   void give_gradient(Value& value, const Tensor& gradient);
+  void add_products(Value& value);
 
   std::shared_ptr<const Program> program_;
   std::vector<std::unique_ptr<Operation>> layers_;

@@ -3,6 +3,7 @@
 #include "core/parameters.h"
 #include "core/program.h"
 #include "core/trace.h"
+#include "math/products.h"
 
 namespace gmp {
 namespace {
@@ -10,6 +11,23 @@ namespace {
 void drop(Tensor& tensor) {
   tensor.data = nullptr;
   tensor.owner.reset();
+}
+
+i64 row_count(const Tensors& matrices) {
+  i64 rows = 0;
+  for (const Tensor& matrix : matrices) rows += matrix.shape[0];
+  return rows;
+}
+
+Tensor stacked(const Tensors& matrices) {
+  if (matrices.size() == 1) return matrices[0];
+  const Tensor all = Tensor::empty({row_count(matrices), matrices[0].shape[1]}, matrices[0].dtype);
+  i64 offset = 0;
+  for (const Tensor& matrix : matrices) {
+    copy(matrix, {all.from(offset).view(matrix.shape)});
+    offset += matrix.size();
+  }
+  return all;
 }
 
 }  // namespace
@@ -26,6 +44,17 @@ class Run::InputGradients : public Gradients {
   }
   void give(size_t input, const Tensor& gradient) override {
     if (wanted(input)) run_.give_gradient(value(input), gradient);
+  }
+  // Each step of an unrolled cell would make a pass over the whole gradient for its few rows. So
+  // they wait, and go in as one product.
+  void add_product(size_t input, const Tensor& dy, const Tensor& x) override {
+    if (!wanted(input)) return;
+    constexpr i64 kFewRows = 128, kEnoughRows = 1024;
+    Value& weight = value(input);
+    weight.slopes.push_back(dy), weight.operands.push_back(x);
+    const bool is_input = size_t(inputs_[input]) < run_.program_->input_count;
+    const bool waits = is_input && weight.readers > 1 && x.shape[0] <= kFewRows;
+    if (!waits || row_count(weight.operands) >= kEnoughRows) run_.add_products(weight);
   }
 
  private:
@@ -47,6 +76,7 @@ Run::Run(std::shared_ptr<const Program> program, const std::vector<Shape>& input
       shapes.push_back(values_.at(input).tensor.shape);
       wants_gradient |= values_[input].wants_gradient;
       values_[input].last_use = layers_.size();
+      ++values_[input].readers;
     }
     try {
       layers_.push_back(layer_factories().at(instruction.op)(instruction.attrs));
@@ -179,6 +209,14 @@ void Run::give_gradient(Value& value, const Tensor& gradient) {
   value.gradient_written = true;
 }
 
+void Run::add_products(Value& value) {
+  if (value.slopes.empty()) return;
+  const Tensor dy = stacked(std::exchange(value.slopes, {}));
+  const Tensor x = stacked(std::exchange(value.operands, {}));
+  const Target dw = gradient_target(value, {});
+  matmul({1, dy.shape[1], x.shape[1], x.shape[0]}, {dy, true}, {x}, dw.tensor, Epilogue::into(dw));
+}
+
 void Run::backward(const Tensors& output_gradients, const Tensors& inputs, const Tensors& outputs,
                    const Tensors& input_gradients) {
   const size_t first = program_->input_count;
@@ -215,8 +253,10 @@ void Run::backward(const Tensors& output_gradients, const Tensors& inputs, const
     }
     for (size_t i = 0; i < gradient.size(); ++i) drop(results[i].tensor);
   }
-  for (size_t i = 0; i < first; ++i)
+  for (size_t i = 0; i < first; ++i) {
+    add_products(values_[i]);
     if (values_[i].wants_gradient && !values_[i].gradient_written) clear(input_gradients[i]);
+  }
 }
 
 }  // namespace gmp

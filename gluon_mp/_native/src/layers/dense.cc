@@ -44,8 +44,7 @@ class Dense : public Layer {
     const Tensor passed = bounds_ ? through_relu(bounds_, out, gradient) : gradient;
     sum_rows(passed, gradients.target(2));
     const Matrices dy{converted(passed, in[0].dtype)};
-    if (const Target dw = gradients.target(1))
-      matmul({1, units_, inputs_, rows_}, dy.t(), {in[0]}, dw.tensor, Epilogue::into(dw));
+    gradients.add_product(1, dy.tensor.view({rows_, units_}), in[0].view({rows_, inputs_}));
     if (const Target dx = gradients.target(0))
       matmul({1, rows_, inputs_, units_}, dy, {weight_ ? weight_ : in[1]}, dx.tensor,
              Epilogue::into(dx));
