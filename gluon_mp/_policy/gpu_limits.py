@@ -128,8 +128,8 @@ LIMITS = (
     ),
     Limit(
         ("Deconvolution",),
-        "a grouped transposed convolution finds each group at NCHW's offsets",
-        "operator/nn/cudnn/cudnn_deconvolution-inl.h:440",
+        "each group goes to cuDNN by itself, channels-last as a view that is not packed",
+        "operator/nn/cudnn/cudnn_deconvolution-inl.h:135 and :440",
         lambda u: _is_last(u) and u.attr("num_group", 1) > 1,
         is_of_layout=True,
     ),
