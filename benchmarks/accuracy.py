@@ -5,6 +5,7 @@
 Finished runs are kept and a stopped one is resumed, so the command can simply be repeated. Without
 --data-dir it trains nothing, and tabulates the runs that have finished. A precision is within seed
 noise if its mean differs from float32's by less than the range of float32's three seeds.
+Other flags, such as --num-epochs 2, go to each run.
 """
 
 import argparse
@@ -79,10 +80,10 @@ def main() -> None:
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--data-dir", type=Path, help="the unpacked data set")
     parser.add_argument("--runs", type=Path, required=True, help="a folder for the twelve runs")
-    options = parser.parse_args()
+    options, extra = parser.parse_known_args()
     command, score = TASKS[options.task]
     if options.data_dir:
-        train(command, options.data_dir, options.runs)
+        train(" ".join([command, *extra]), options.data_dir, options.runs)
     tabulate(options.runs, score)
 
 
