@@ -74,7 +74,7 @@ def _ways(node: Node, is_weights: bool) -> Sequence[int]:
         CAST: True,
         "affine": not (is_weights and node.attr("shift")),
         "dropout": True,
-        "fill": not is_weights,
+        "fill": not is_weights and len(node.inputs) == 2,
         "reshape": node.op == "reshape" and _keeps_matrices(node),
         "softmax": is_weights,
     }

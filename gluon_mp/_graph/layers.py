@@ -223,6 +223,19 @@ def _dropout(node: Node, training: bool) -> Sequence[Value] | None:
     return layer(node, "binary", [*node.inputs, *mask], multiply=True, broadcast=True)
 
 
+@_runs("where")
+def _where(node: Node, training: bool) -> Sequence[Value] | None:
+    condition, first, second = node.inputs
+    if condition.rank != first.rank:  # it chooses whole rows
+        return None
+    return layer(node, "fill", [first, condition, second], where=False)
+
+
+@_runs("ones_like zeros_like")
+def _like(node: Node, training: bool) -> Sequence[Value] | None:
+    return layer(node, "constant", value=int(node.op == "ones_like"), shape=(0,) * _rank(node))
+
+
 @_runs("LayerNorm")
 def _layer_norm(node: Node, training: bool) -> Sequence[Value] | None:
     if node.attr("axis", -1) % _rank(node) != _rank(node) - 1 or node.attr("output_mean_var"):

@@ -91,7 +91,7 @@ SIGNATURES = {
     "tanh": _MAP,
     "tanh_gelu": _MAP,
     "constant": Signature((INDEX,)),
-    "fill": Signature((ANY, INDEX)),
+    "fill": Signature((ANY, INDEX, ANY), 1),
     "dropout": Signature((ANY, ANY), 1, is_random=True),
     "binary": Signature((ANY, ANY)),
     "reduce": _MAP,

@@ -141,6 +141,10 @@ def reads_the_weights(F, q, k, v, mask):
     return F.concat(F.batch_dot(weights, v), weights, dim=2)
 
 
+def chooses_between_scores(F, q, k, v, mask):
+    return F.batch_dot(F.softmax(F.where(mask, scores(F, q, k), -scores(F, q * q, k))), v)
+
+
 def learns_a_bias(F, q, k, v, mask):
     bias = F.swapaxes(F.mean(v, axis=2, keepdims=True), 1, 2)
     return F.batch_dot(F.softmax(F.broadcast_add(scores(F, q, k), bias)), v)
@@ -157,7 +161,14 @@ def shifts_the_weights(F, q, k, v, mask):
 
 
 @pytest.mark.parametrize(
-    "form", [reads_the_weights, learns_a_bias, regroups_the_scores, shifts_the_weights]
+    "form",
+    [
+        reads_the_weights,
+        chooses_between_scores,
+        learns_a_bias,
+        regroups_the_scores,
+        shifts_the_weights,
+    ],
 )
 def test_what_only_looks_like_attention_is_left_in_its_layers(form, dtype):
     inputs, mask = arrays(*SIZES["small"])

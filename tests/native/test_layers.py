@@ -98,6 +98,11 @@ CASES = {
     "clip": op(lambda F, x: F.clip(x, -0.5, 0.25)),
     "scalars": op(lambda F, x: [x * 3, x / 3, 2 - x, x - 1, x + 0.5, F.contrib.div_sqrt_dim(x)]),
     "add, sub, mul": op(lambda F, x, y: [x + y, x - y, x * y, x * x], ROWS, ROWS),
+    "where": op(
+        lambda F, x, y, mask: [F.where(F.relu(mask), x, y), F.where(F.relu(mask), y, y)],
+        *[ROWS] * 3,
+    ),
+    "constants": op(lambda F, x: [x * F.ones_like(x) + F.zeros_like(x), F.ones_like(x) - x], ROWS),
     "add_n": op(lambda F, x, y: F.add_n(x, y, x), ROWS, ROWS),
     "channel gate": op(lambda F, x, y: F.broadcast_mul(x, y), IMAGE, (3, 13, 1, 1)),
     "both broadcast": op(lambda F, x, y: F.broadcast_sub(x, y), (3, 1, 2000), (1, 4, 1)),

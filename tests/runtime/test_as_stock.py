@@ -159,6 +159,23 @@ def test_a_write_does_not_overtake_the_work_before_it(dtype, write):
     assert Model(forward, ones())(nd.ones((1, 1))).asscalar() == 1
 
 
+def test_a_waiting_result_keeps_the_mode_that_it_was_asked_in(dtype):
+    def forward(F, x, layer):
+        y = layer(x)
+        with autograd.pause():
+            still = y * 5
+        with autograd.predict_mode():
+            whole = F.Dropout(y, 0.99)
+        return still + whole
+
+    amp.init(dtype)
+    layer = ones()
+    with autograd.record():
+        y = Model(forward, layer)(nd.ones((1, 1)))
+    y.backward()
+    assert (y.asscalar(), layer.weight.grad().asscalar()) == (6, 1)
+
+
 def test_a_view_of_a_waiting_result_shares_its_memory(dtype):
     def forward(F, x, layer):
         y = layer(x)

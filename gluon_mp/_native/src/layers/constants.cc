@@ -1,4 +1,4 @@
-// Layers that write a constant: everywhere, or where a mask says.
+// Layers that write a constant, or choose by a mask.
 #include "core/layer.h"
 #include "core/parallel.h"
 #include "layers/indices.h"
@@ -28,33 +28,44 @@ class Constant : public Layer {
   const Attrs& attrs_;
 };
 
-// The first input, with `value` wherever the truth of the second is `where`.
+// Writes `kept`, but `other` wherever the mask's truth is `where`. An empty `other` is `value`.
+void choose(const Tensor& kept, const Tensor& mask, bool where, const Tensor& other, float value,
+            const Target& to) {
+  parallel_chunks(kept.size(), [&](i64 at, i64 n) {
+    float x[kChunk], y[kChunk], truth[kChunk];
+    kept.read(at, n, x), read_numbers(mask, at, n, truth);
+    if (other) other.read(at, n, y);
+    for_lanes(
+        n, [&x, &y, &truth, value, is_given = bool(other), picks = Ints{} - where](i64 i, i64 m) {
+          const Vec picked = is_given ? load(y + i, m) : splat(value);
+          store(x + i, (load(truth + i, m) != 0) == picks ? picked : load(x + i, m), m);
+        });
+    to.write(at, n, x);
+  });
+}
+
+// The first input, with the third, or else `value`, wherever the truth of the second is `where`.
 class Fill : public Layer {
  public:
   explicit Fill(const Attrs& attrs) : value_(attrs.number("value")), where_(attrs.flag("where")) {}
   Shape prepare(const std::vector<Shape>& in) override {
     require_shape(in[1], in[0], "the condition");
+    if (in.size() > 2) require_shape(in[2], in[0], "the other choice");
     return in[0];
   }
   bool keeps_input(size_t i) const override { return i == 1; }
-  void forward(const Tensors& in, const Tensor& out) override { fill(in[0], in[1], value_, {out}); }
+  void forward(const Tensors& in, const Tensor& out) override {
+    choose(in[0], in[1], where_, in.size() > 2 ? in[2] : Tensor{}, value_, {out});
+  }
   void backward(const Tensors& in, const Tensor&, const Tensor& gradient,
                 Gradients& gradients) override {
-    if (const Target dx = gradients.target(0, gradient)) fill(gradient, in[1], 0, dx);
+    const bool has_other = in.size() > 2;
+    if (const Target dy = has_other ? gradients.target(2) : Target{})
+      choose(gradient, in[1], !where_, {}, 0, dy);
+    if (const Target dx = gradients.target(0, gradient)) choose(gradient, in[1], where_, {}, 0, dx);
   }
 
  private:
-  void fill(const Tensor& from, const Tensor& mask, float value, const Target& to) const {
-    parallel_chunks(from.size(), [&](i64 at, i64 n) {
-      float x[kChunk], truth[kChunk];
-      from.read(at, n, x), read_numbers(mask, at, n, truth);
-      for_lanes(n, [&x, &truth, value, fills = Ints{} - where_](i64 i, i64 m) {
-        store(x + i, (load(truth + i, m) != 0) == fills ? splat(value) : load(x + i, m), m);
-      });
-      to.write(at, n, x);
-    });
-  }
-
   float value_;
   bool where_;
 };
