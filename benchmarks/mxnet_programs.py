@@ -28,7 +28,8 @@ def module_step(work: Workload, symbol: sym.Symbol, converts: bool) -> Step:
 
     module = bound(sym.SoftmaxOutput(symbol, name="softmax"))
     if converts:
-        converted, *params = amp.convert_model(module.symbol, *module.get_params(), "bfloat16")
+        weights, statistics = module.get_params()
+        converted, *params = amp.convert_model(module.symbol, weights, statistics, "bfloat16")
         module = bound(converted)
         module.set_params(*params)
     if work.train:

@@ -8,6 +8,7 @@ from numbers import Real
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet.gluon import Block
 
 from .._dtypes import FLOAT16
@@ -124,6 +125,9 @@ class _Search:
     def report(self) -> Verification:
         with _blaming(self.inputs), trials.in_float32(self.net, self.policy):
             self.expected = self._pass(1.0)
+        for name, values in self.expected.outputs.items():
+            if np.isnan(values).any():
+                raise ValueError(f"{name} holds a NaN in float32 too; amp.diagnose finds its cause")
         with trials.in_float32(self.net, self.policy):
             nudge(self.net)
             self.noisy = noisy_gradients(self.expected, self._pass(1.0))

@@ -3,8 +3,11 @@
 import ctypes
 import functools
 import os
+import threading
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+from typing import Any, TypeVar
 
 from .._warnings import warn_once
 from . import builds
@@ -13,6 +16,7 @@ _REINSTALL = (
     "Install g++, then reinstall gluon_mp with `pip install --force-reinstall --no-deps "
     "--no-cache-dir`"
 )
+Result = TypeVar("Result")
 
 
 def instruction_set() -> str:
@@ -32,7 +36,19 @@ def library_path() -> Path:
     return _path_of(instruction_set())
 
 
-@functools.cache
+def once(function: Callable[..., Result]) -> Callable[..., Result]:
+    """As `functools.cache`, but threads that come together wait for the first one's call."""
+    cached, lock = functools.cache(function), threading.Lock()
+
+    @functools.cache
+    def first(*args: Any) -> Result:
+        with lock:
+            return cached(*args)
+
+    return first
+
+
+@once
 def _load() -> ctypes.CDLL | str:
     """The library, or the reason why there is none."""
     if not library_path().exists():

@@ -1,7 +1,6 @@
 """Writes the programs that the native core runs, and tells it about parameters' buffers."""
 
 import ctypes
-import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -63,7 +62,7 @@ def core() -> ctypes.CDLL | None:
     return _registered(library) if library else None
 
 
-@functools.cache
+@loader.once
 def _registered(library: ctypes.CDLL) -> ctypes.CDLL:
     load_operators(str(loader.library_path()))
     library.gmp_register_buffer.argtypes = [ctypes.c_void_p, ctypes.c_int]

@@ -70,7 +70,7 @@ def runs_backward(original: Original, count: int, heads: Any, *args: Any) -> Any
     launch_waiting()
     if observer := runtime.thread.observer:
         observer.backward([detached_from(handle) for handle in heads])
-    weights.end_pass()  # a step may follow, within the same recording
+    weights.before_backward(retains_graph=bool(getattr(args[3], "value", args[3])))
     status = original(count, heads, *args)
     try:
         mx.base.check_call(status)

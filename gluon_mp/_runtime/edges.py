@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import mxnet as mx
@@ -83,7 +83,8 @@ def call_block(original: Original, block: Block, *args: Any) -> Any:
         return map_leaves(lambda x: widened(real(x)), result)
     except BaseException:
         if len(running) == 1:
-            runtime.thread.trace = None  # whoever still holds a result can launch it
+            with suppress(Exception):  # the Block may have kept a result
+                scopes.launch_waiting()
         raise
     finally:
         running.pop()

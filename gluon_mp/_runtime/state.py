@@ -3,7 +3,7 @@
 import itertools
 import os
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -42,6 +42,9 @@ class Thread(threading.local):
         #: The 16-bit weights that this recording has used, and the copies made of some.
         self.used_weights: set[int] = set()
         self.weight_copies: dict[Any, tuple[nd.NDArray, nd.NDArray]] = {}
+        #: How often the last recording used each copy, and whether a backward pass has freed it.
+        self.copy_uses: Counter[Any] = Counter()
+        self.is_after_backward = False
 
 
 class Runtime:
@@ -73,6 +76,8 @@ class Runtime:
         self.parameters: WeakKeyDictionary[Parameter, list[Known]] = WeakKeyDictionary()
         #: False once another library may write to an array behind the engine's back.
         self.trusts_versions = True
+        #: False once a program has run several backward passes over one recording's copies.
+        self.shares_copies = True
         self.snapshots: WeakKeyDictionary[Parameter, Snapshot] = WeakKeyDictionary()
         self.clock = itertools.count(1)
 
@@ -96,6 +101,7 @@ class Runtime:
         for cache in self.traced, self.templates, self.variants, self.eager_models, self.tally:
             cache.clear()
         self.converted.clear()
+        self.shares_copies = True
 
 
 runtime = Runtime()

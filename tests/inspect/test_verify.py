@@ -199,3 +199,10 @@ def test_a_wrong_call_is_named(inputs, options, cause, hybrid):
 def test_an_uninitialised_model_is_named():
     with pytest.raises(ValueError, match=r"weight is not initialised"):
         amp.verify(nn.Dense(2), exact((2, 3)))
+
+
+def test_a_nan_in_float32_is_no_pass():
+    net = nn.Dense(2, in_units=2)
+    net.initialize()
+    with pytest.raises(ValueError, match="NaN in float32 too"):
+        amp.verify(net, nd.array([[1, float("nan")]]))

@@ -4,6 +4,7 @@ import copy
 import gc
 import resource
 import signal
+import subprocess
 import sys
 
 import mxnet as mx
@@ -378,3 +379,44 @@ def test_a_patch_that_another_library_has_wrapped_is_not_torn_off(monkeypatch):
 def test_old_pickles_still_resolve():
     assert sys.modules["gluon_mp.optimizer._state"].State
     assert sys.modules["gluon_mp.optimizer._mixin"]._unpickle
+
+
+def test_a_result_that_is_kept_before_an_exception_has_its_value(dtype):
+    kept = []
+
+    def forward(F, x, layer):
+        kept.append(layer(x))
+        raise KeyError
+
+    amp.init(dtype)
+    x = nd.ones((1, 1))
+    with pytest.raises(KeyError):
+        Model(forward, ones())(x)
+    x[:] = 0
+    assert kept[0].asscalar() == 1
+
+
+@LEVELS
+def test_each_call_in_a_recording_may_have_a_backward_pass_of_its_own(start, level):
+    net = start(sequence(ones(), ones()), level)
+    for _ in range(3):
+        with autograd.record():
+            results = [net(nd.full((1, 1), value)) for value in (2, 3)]
+        for y, value in zip(results, (2, 3), strict=True):
+            y.backward()
+            assert floats(net[0].weight.grad()) == value
+
+
+def test_threads_may_make_the_first_call_together():
+    program = """
+import threading
+from gluon_mp._native import program
+gate, cores = threading.Barrier(8), []
+def first():
+    gate.wait()
+    cores.append(id(program.core()))
+threads = [threading.Thread(target=first) for _ in range(8)]
+[t.start() for t in threads], [t.join() for t in threads]
+assert len(cores) == 8 and len(set(cores)) == 1
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=300)
