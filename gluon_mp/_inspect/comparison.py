@@ -8,7 +8,7 @@ import numpy as np
 from mxnet import autograd, nd
 from mxnet.gluon import Block
 
-from .._dtypes import FLOAT32, FLOATS
+from .._dtypes import FLOAT16, FLOAT32, FLOATS
 from .._mxnet import buffers
 from .._mxnet.arrays import dtype_of
 from .._runtime import loss_heads
@@ -22,6 +22,11 @@ from .trials import detached
 DIRECTION, LENGTH = 5, 10
 #: A gradient that float32's own last bits move by this share is noise.
 _NOISE = 0.05
+#: Flipped gates (ReLU, max) move a gradient by the square root of a nudge, and a fragile layer in
+#: proportion to it. So a nudge this many times smaller than a rounding shows the gates alone.
+_SMALLER = 32
+#: Activations are rounded too, which a nudge of the weights leaves out.
+_MARGIN = 2
 
 
 class Pass(NamedTuple):
@@ -76,14 +81,14 @@ def _floats(x: nd.NDArray) -> Any:
     return asnumpy(x).astype(np.float64 if dtype_of(x) not in FLOATS else np.float32)
 
 
-def nudge(net: Block) -> None:
-    """Changes the last few bits of every float32 weight, to show what float32 itself cannot pin."""
+def nudge(net: Block, share: float) -> None:
+    """Moves every float32 weight by up to this share of itself."""
     generator = np.random.default_rng(0)
     for param in net.collect_params().values():
         for weight in buffers.weights_of(param) if buffers.gradient_list(param) else ():
             if dtype_of(weight) == FLOAT32 and weight.stype == "default":
                 signs = generator.integers(-1, 2, weight.shape, np.int8)
-                weight *= 1 + convert(array(signs, ctx=weight.context), FLOAT32) * 2.0**-22
+                weight *= 1 + convert(array(signs, ctx=weight.context), FLOAT32) * share
 
 
 def _length(values: np.ndarray) -> float:
@@ -101,17 +106,21 @@ def _error(actual: np.ndarray, expected: np.ndarray) -> float:
     return distance and distance / (_length(expected[finite]) or 1.0)
 
 
-def noisy_gradients(expected: Pass, control: Pass) -> set[str]:
+def leeway(expected: Pass, nudged: Callable[[float], Pass], dtype: str) -> dict[str, float]:
+    """For each gradient that is not mere noise, the relative distance that any rounding of this
+    size gives it, in float32 too. In a deep ReLU network that is far more than the outputs move."""
+    rounding = 2.0**-11 if dtype == FLOAT16 else 2.0**-8
+    last_bits, gates = nudged(2.0**-22).gradients, nudged(rounding / _SMALLER).gradients
     return {
-        name
+        name: _MARGIN * math.sqrt(_SMALLER) * _error(gates[name], values)
         for name, values in expected.gradients.items()
-        if not values.any()
-        or not _error(control.gradients[name], values) < _NOISE
-        or not np.isfinite(values).all()
+        if values.any() and np.isfinite(values).all() and _error(last_bits[name], values) < _NOISE
     }
 
 
-def compare(actual: Pass, expected: Pass, noisy: set[str], tolerance: float) -> list[Finding]:
+def compare(
+    actual: Pass, expected: Pass, leeway: dict[str, float], tolerance: float
+) -> list[Finding]:
     """A finding for each output and each gradient, the worst first."""
     findings = []
     for name, values in expected.outputs.items():
@@ -121,12 +130,14 @@ def compare(actual: Pass, expected: Pass, noisy: set[str], tolerance: float) -> 
         got = actual.gradients[name]
         if not np.isfinite(got).all() and np.isfinite(values).all():
             findings.append(Finding(name, "gradient is not finite", math.inf))
-        elif name not in noisy:
+        elif name in leeway:
             ratio = _length(got) / _length(values)
             along = float(np.multiply(got, values, dtype=np.float64).sum())
             cosine = ratio and along / (ratio * _length(values) ** 2)
-            excess = max((1 - cosine) / DIRECTION, abs(ratio - 1) / LENGTH) / tolerance
-            findings.append(
-                Finding(name, f"gradient cosine {cosine:.3f}, length x{ratio:.3f}", excess)
-            )
+            turn, stretch = DIRECTION * tolerance, LENGTH * tolerance
+            text = f"gradient cosine {cosine:.3f}, length x{ratio:.3f}"
+            if leeway[name] > stretch:
+                turn, stretch = max(turn, leeway[name] ** 2 / 2), leeway[name]
+                text += ", and unsteady in float32 too"
+            findings.append(Finding(name, text, max((1 - cosine) / turn, abs(ratio - 1) / stretch)))
     return sorted(findings, key=lambda finding: -finding.excess)

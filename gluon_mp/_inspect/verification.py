@@ -17,7 +17,7 @@ from .._policy.levels import Policy
 from .._runtime import patch_table, preparing, scopes
 from .._runtime.nesting import arrays_in
 from . import trials
-from .comparison import Finding, Pass, compare, noisy_gradients, nudge, run_pass
+from .comparison import Finding, Pass, compare, leeway, nudge, run_pass
 from .draws import SameDraws, apart
 
 #: A search that has not ended after this many passes is after an error that is spread too widely.
@@ -60,7 +60,8 @@ def verify(
         loss: Takes what `net` returns, and gives the array to differentiate. By default that is a
             fixed random direction in the outputs.
         tolerance: The limit for each output's relative L2 error. A gradient needs a cosine of at
-            least 1 - 5 * tolerance, and a length within 10 * tolerance.
+            least 1 - 5 * tolerance, and a length within 10 * tolerance, or as much as a tiny
+            change of the weights shows that it varies in float32 too.
         repair: Calls `keep_fp32` on the layers that it finds.
 
     Example:
@@ -128,9 +129,7 @@ class _Search:
         for name, values in self.expected.outputs.items():
             if np.isnan(values).any():
                 raise ValueError(f"{name} holds a NaN in float32 too; amp.diagnose finds its cause")
-        with trials.in_float32(self.net, self.policy):
-            nudge(self.net)
-            self.noisy = noisy_gradients(self.expected, self._pass(1.0))
+        self.leeway = leeway(self.expected, self._nudged, self.policy.dtype)
         findings, dtype = self._try([]), self.policy.dtype
         table = [f"  {f.name}: {f.text}{' (too far)' * (f.excess > 1)}" for f in findings[:_SHOWN]]
         table.insert(0, "The furthest from float32:")
@@ -194,13 +193,18 @@ class _Search:
                     actual = self._pass(scale)
                 if actual.has_finite_gradients():
                     break
-            self.findings[key] = compare(actual, self.expected, self.noisy, self.tolerance)
+            self.findings[key] = compare(actual, self.expected, self.leeway, self.tolerance)
         return self.findings[key]
 
     def _pass(self, scale: float) -> Pass:
         self.draws.start_run()
         with scopes.observed_by(self.draws):
             return run_pass(self.net, self.inputs, self.loss, scale)
+
+    def _nudged(self, share: float) -> Pass:
+        with trials.in_float32(self.net, self.policy):
+            nudge(self.net, share)
+            return self._pass(1.0)
 
     def _seconds(self, kept: list[Block]) -> float:
         with self._keeping(kept):

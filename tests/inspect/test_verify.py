@@ -206,3 +206,22 @@ def test_a_nan_in_float32_is_no_pass():
     net.initialize()
     with pytest.raises(ValueError, match="NaN in float32 too"):
         amp.verify(net, nd.array([[1, float("nan")]]))
+
+
+def test_gates_that_flip_in_float32_too_are_no_finding():
+    layers = [(nn.Dense(256), nn.BatchNorm(), nn.Activation("relu")) for _ in range(8)]
+    x = nd.random.normal(shape=(512, 256))
+    net = initialize(sequence(*(layer for three in layers for layer in three), nn.Dense(4)), x)
+    net.hybridize()
+    net[-1].bias.set_data(nd.full(4, 10))  # the outputs are well within the tolerance
+    report = amp.verify(net, x, tolerance=0.004)
+    assert report.ok and "unsteady in float32 too" in str(report), report
+
+
+def test_a_layer_that_spoils_only_gradients_is_found():
+    waves, head = nn.Dense(16), nn.Dense(4)
+    x = nd.random.normal(shape=(32, 16))
+    net = initialize(sequence(waves, nn.HybridLambda("sin"), head), x)
+    waves.weight.set_data(nd.random.normal(0, 100, (16, 16)))
+    head.bias.set_data(nd.full(4, 1000))
+    assert amp.verify(net, x).fp32_layers == [waves]
