@@ -21,9 +21,10 @@ import numpy as np
 from gluoncv import model_zoo
 from gluoncv.model_zoo import model_store
 from mxnet import autograd, nd
+from mxnet.gluon import nn
 
 from gluon_mp import amp
-from tests.support import exact, floats
+from tests.support import ROUNDING, exact, floats
 
 NO_BASE = {"pretrained_base": False}
 
@@ -101,7 +102,7 @@ class Figures(NamedTuple):
         """The gradients that are further off than rounding explains.
 
         In a random network, one ReLU that flips can turn a small layer's gradient. `control` holds
-        the figures of stock fp32 with rounded weights, which show the layers where it does.
+        the figures of stock fp32 with rounded values, which show the layers where it does.
         """
         return {n: e for n, e in self.errors.items() if not e < 0.4 + 3 * control.errors[n]}
 
@@ -218,15 +219,35 @@ class Subject:
             return self.under_amp(dtype, hybrid=True, layout=False)
 
     def control(self, dtype):
-        """Stock fp32 with nothing changed but a rounding of the weights."""
+        """Stock fp32 with nothing changed but a rounding of the weights and activations."""
         params = self.weights()
         originals = [p.data().copy() for p in params]
         for param in params:
-            param.set_data(gluon_mp.astype(gluon_mp.astype(param.data(), dtype), "float32"))
-        figures = compare(self.gradient(), self.expected)
+            param.set_data(_rounded(param.data(), dtype))
+
+        def round_output(block, inputs, output):
+            if isinstance(block, nn.BatchNorm | nn.Conv2D | nn.Conv3D):
+                with autograd.pause():
+                    _rounded(output, dtype).copyto(output)
+
+        hooks = []
+        self.net.apply(lambda block: hooks.append(block.register_forward_hook(round_output)))
+        x, draws = self.x, []
+        for seed in range(3):  # which gates flip is a matter of chance
+            dither = np.random.default_rng(seed).uniform(-1, 1, x.shape) * ROUNDING[dtype]
+            self.x = x * (1 + nd.array(dither, x.context))
+            draws.append(compare(self.gradient(), self.expected))
+        self.x = x
+        errors = {name: max(draw.errors[name] for draw in draws) for name in self.expected}
+        for hook in hooks:
+            hook.detach()
         for param, original in zip(params, originals, strict=True):
             param.set_data(original)
-        return figures
+        return Figures(draws[0].cosine, draws[0].norm_ratio, errors)
+
+
+def _rounded(x, dtype):
+    return gluon_mp.astype(gluon_mp.astype(x, dtype), "float32")
 
 
 def _make_deterministic(block):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from .._dtypes import FLOAT32, HALVES
 from .attention import fuse_attention
+from .building import layer
 from .graph import CAST, Graph, Node, Value
 from .signatures import ANY, INDEX, ROUNDED, SIGNATURES, own_dtype
 
@@ -52,7 +53,12 @@ def _no_op(node: Node, producers: list[Node | None]) -> Value | None:
             return None
         before = value.node.ints("axes", 0, 0)
         if all(before[axis] == i for i, axis in enumerate(node.ints("axes", 0, 0))):
-            return value.node.inputs[0]
+            source = value.node.inputs[0]
+            if source.turned == node.types[0].turned:
+                return source
+            # The model itself asks for the order that the layout pass chose, or the reverse.
+            same = layer(node, "reshape", [source], shape=(0,) * len(before))[0].node
+            return Value(same.but(types=node.types))
     return None
 
 

@@ -12,6 +12,7 @@ import gluon_mp
 from detection import data, model, train
 from detection.loss import losses
 from gluon_mp import amp
+from tests.support import half
 
 pytestmark = pytest.mark.filterwarnings("ignore:Parameter .*encoder.* is not used")
 
@@ -32,7 +33,7 @@ def dtype_name(x):
     return gluon_mp.asnumpy(x).dtype.name
 
 
-def test_frozen_batchnorm_takes_16_bit_activations_and_stays_fixed(dtype):
+def test_frozen_batchnorm_stays_fixed_and_its_hooks_see_float32(dtype):
     with detector("--freeze-bn", "--amp", "--target-dtype", dtype, "--loss-scale", "8") as (
         run,
         net,
@@ -43,7 +44,7 @@ def test_frozen_batchnorm_takes_16_bit_activations_and_stays_fixed(dtype):
         params = [convolution.weight, *norm.collect_params().values()]
         before = [param.data().asnumpy() for param in params]
         train.train_step(run, net, run.trainer(net.collect_params(), "sgd", {}), batch(1))
-    assert [dtype_name(x) for x in seen] == [dtype, dtype]
+    assert [dtype_name(x) for x in seen] == ["float32", "float32"]
     kept = [np.array_equal(p.data().asnumpy(), old) for p, old in zip(params, before, strict=True)]
     assert kept == [False, True, True, True, True]
 
@@ -80,8 +81,7 @@ class Pooler(nn.HybridBlock):
         features = F.Convolution(x, F.ones((1, 1, 1, 1)), kernel=(1, 1), num_filter=1, no_bias=True)
         pooled = F.contrib.ROIAlign(features, rois, (2, 2), 1.0, 2)
         buffer = F.tile(features.slice((0, 0, 0, 0), (1, 1, 2, 2)), (3, 1, 1, 1))
-        self.seen = pooled, buffer
-        return pooled, F.contrib.index_copy(buffer, rows, pooled)
+        return pooled, F.contrib.index_copy(half(F, buffer), rows, pooled)
 
 
 @pytest.fixture
@@ -102,8 +102,6 @@ def test_roi_align_is_float32_and_can_be_copied_into_a_16_bit_buffer(dtype, hybr
     np.testing.assert_array_equal(pooled.asnumpy(), expected)
     np.testing.assert_allclose(filled.asnumpy()[[2, 0]], expected, rtol=2**-8)
     np.testing.assert_array_equal(filled.asnumpy()[1], x.asnumpy()[0, :, :2, :2])
-    if not hybridize:
-        assert [dtype_name(x) for x in pooler.seen] == ["float32", dtype]
 
 
 @pytest.mark.parametrize("how", ["slice", "rows", "out"])

@@ -176,3 +176,8 @@ def test_a_cast_to_16_bits_rounds_before_arithmetic(dtype):
     amp.init(dtype)
     net.hybridize()
     assert not floats(net(nd.full((4,), 1 + 2.0**-13))).any()
+
+
+def test_a_transpose_of_the_model_s_own_cancels_the_layout_pass_s(dtype):
+    net = Model(lambda F, x, conv: conv(x).transpose((0, 2, 3, 1)) * 2, nn.Conv2D(5, 1))
+    assert layers_of(net, [(2, 3, 4, 4)], dtype).count("transpose") == 1

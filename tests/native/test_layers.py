@@ -173,7 +173,7 @@ def test_eager_layers_match_the_portable_lowering(case, dtype, monkeypatch):
     portable = under_amp(net, inputs, dtype)
     if case in BOUND_AFTER_ROUNDING:
         monkeypatch.delenv("GLUON_MP_NATIVE")
-        assert_close(eager, under_amp(net, inputs, dtype), dtype, roundings=1)
+        assert_close(eager, under_amp(net, inputs, dtype, layout=False), dtype, roundings=1)
         eager, portable, expected = ({"y": run["output 0"]} for run in (eager, portable, expected))
     assert_close(eager, portable, dtype, roundings=1)
     assert_close(portable, expected, dtype)
