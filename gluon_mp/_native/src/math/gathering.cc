@@ -67,11 +67,12 @@ void for_taps(i64 begin, i64 count, i64 channels, F&& f) {
 
 class GatheringConvolver : public Convolver {
  public:
-  GatheringConvolver(const ConvShape& shape, int dtype, int arithmetic)
+  GatheringConvolver(const ConvShape& shape, int dtype, int arithmetic, Use use)
       : s_(shape),
         dtype_(dtype),
         arithmetic_(arithmetic),
-        winograd_(winograd_pays(shape, arithmetic)) {}
+        winograd_(winograd_pays(shape, arithmetic)),
+        serves_(use == Use::kForwardOnly && arithmetic == kF32) {}
 
   const char* name() const override {
     return s_.is_depthwise() ? "depthwise" : winograd_ ? "winograd" : gemm_name(arithmetic_);
@@ -140,8 +141,9 @@ class GatheringConvolver : public Convolver {
   }
 
  private:
-  // A weight with one tap is a matrix for each group as it is.
-  bool is_matrix() const { return s_.taps() == 1 && !s_.is_depthwise(); }
+  // A weight with one tap is a matrix for each group as it is. The forward pass has to turn that
+  // one, so a model that only serves keeps it turned.
+  bool is_matrix() const { return s_.taps() == 1 && !s_.is_depthwise() && !serves_; }
   Operand matrix(const Tensor& weight) const {
     return strided(weight, {s_.group_out() * depth(), depth()});
   }
@@ -213,13 +215,14 @@ class GatheringConvolver : public Convolver {
 
   ConvShape s_;
   int dtype_, arithmetic_;
-  bool winograd_;
+  bool winograd_, serves_;
 };
 
 }  // namespace
 
-std::unique_ptr<Convolver> gathering_convolver(const ConvShape& shape, int dtype, int arithmetic) {
-  return std::make_unique<GatheringConvolver>(shape, dtype, arithmetic);
+std::unique_ptr<Convolver> gathering_convolver(const ConvShape& shape, int dtype, int arithmetic,
+                                               Use use) {
+  return std::make_unique<GatheringConvolver>(shape, dtype, arithmetic, use);
 }
 
 }  // namespace gmp

@@ -52,7 +52,7 @@ std::unique_ptr<Convolver> make_convolver(const ConvShape& shape, int dtype, Use
       (use != Use::kWideResult || choice.arithmetic == kF32))
     if (auto found = onednn_convolver(shape, dtype, choice.arithmetic, use, choice.forced))
       return found;
-  return gathering_convolver(shape, dtype, choice.own_arithmetic());
+  return gathering_convolver(shape, dtype, choice.own_arithmetic(), use);
 }
 
 const char* matmul(ProductShape shape, const Matrices& a, const Matrices& b, const Tensor& c,

@@ -65,7 +65,8 @@ const char* matmul(ProductShape shape, const Matrices& a, const Matrices& b, con
 int own_arithmetic(int dtype);
 
 // The engines behind the two functions above. They compute in `arithmetic`, bfloat16 or fp32.
-std::unique_ptr<Convolver> gathering_convolver(const ConvShape& shape, int dtype, int arithmetic);
+std::unique_ptr<Convolver> gathering_convolver(const ConvShape& shape, int dtype, int arithmetic,
+                                               Use use);
 // These return null or false where oneDNN has no kernel for the case, or only its reference one,
 // unless `any_kernel`.
 std::unique_ptr<Convolver> onednn_convolver(const ConvShape& shape, int dtype, int arithmetic,
