@@ -114,11 +114,6 @@ TASKS = {
 }
 
 
-def import_models(work: Workload) -> None:
-    if work.model in ("bert", "standard_rnn"):
-        importlib.import_module("gluonnlp")
-
-
 def sequence_step(work: Workload, trainer_class: Any) -> Callable[[], None]:
     task = TASKS[work.model](work)
     task.net.initialize(mx.init.Normal(0.02))

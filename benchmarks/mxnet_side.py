@@ -5,6 +5,7 @@ import gluon_mp  # isort: skip  (for its import shim; importing it changes nothi
 import importlib
 import json
 import math
+import random
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -15,9 +16,9 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 from mxnet_programs import bucketing_step, forecasting_step, module_step
-from mxnet_sequences import import_models, sequence_step
+from mxnet_sequences import sequence_step
 from worker import peak_bytes, serve
-from workloads import HEADS, SEQUENCE_MODELS, SEQUENCES, WIDTH, Workload, parse
+from workloads import HEADS, SEQUENCE_MODELS, WIDTH, Workload, parse
 
 
 class EncoderLayer(gluon.HybridBlock):
@@ -82,6 +83,47 @@ def training_step(work: Workload, net: gluon.HybridBlock, trainer_class: Any) ->
     return step
 
 
+class AnySize(gluon.HybridBlock):
+    """A GluonCV segmenter whose scores have the size of the image that it is given."""
+
+    def __init__(self, net: gluon.HybridBlock) -> None:
+        super().__init__()
+        self.net = net
+
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        scores = self.net.head(self.net.base_forward(x)[1])
+        return F.contrib.BilinearResize2D(scores, x, mode="like")
+
+
+def new_sizes_step(
+    work: Workload, segmenter: gluon.HybridBlock, trainer_class: Any
+) -> Callable[[], None]:
+    """The first three steps after `hybridize`, each on an image of a new size."""
+    segmenter(nd.zeros(work.input_shape))
+    net, loss_function = AnySize(segmenter), gluon.loss.SoftmaxCrossEntropyLoss(axis=1)
+    loss_function.hybridize()
+    params = net.collect_params("(?!.*fcnhead1)")  # the auxiliary head is left out
+    trainer = trainer_class(params, "sgd", {"learning_rate": 1e-4, "momentum": 0.9})
+    heights = range(work.size * 2 // 3, work.size * 3 // 2)
+    sizes = [(height, work.size**2 // height + more) for height in heights for more in range(4)]
+    random.Random(0).shuffle(sizes)
+
+    def step() -> None:
+        net.hybridize()
+        for size in sizes.pop(), sizes.pop(), sizes.pop():
+            x, labels = (
+                nd.random.normal(shape=(work.batch, 3, *size)),
+                nd.zeros((work.batch, *size)),
+            )
+            with autograd.record():
+                loss = loss_function(net(x), labels)
+            loss.backward()
+            trainer.step(work.batch)
+            nd.waitall()
+
+    return step
+
+
 def describe(work: Workload, net: gluon.HybridBlock, folder: Path) -> float:
     """Saves the graph for PyTorch's side, and counts a step's floating-point operations."""
     symbol = mx.sym.Group(listed(net(mx.sym.var("data"))))
@@ -110,15 +152,18 @@ def main() -> None:
         trainer_class = gluon_mp.Trainer
     elif side == "stock AMP" and work.train:
         stock_amp.init("bfloat16")
-    import_models(work)
-    facts: dict[str, float] = {"idle": peak_bytes()} if work in SEQUENCES.values() else {}
+    if work.library:
+        importlib.import_module(work.library)
+    facts: dict[str, float] = {"idle": peak_bytes()}
     if work.model in SEQUENCE_MODELS:
         return serve(sequence_step(work, trainer_class), **facts)
     if work.program == "gluonts":
-        return serve(forecasting_step(work, trainer_class))
+        return serve(forecasting_step(work, trainer_class), **facts)
     if work.model == "buckets":
-        return serve(bucketing_step(work))
+        return serve(bucketing_step(work), **facts)
     net = build(work)
+    if work.varies:
+        return serve(new_sizes_step(work, net, trainer_class), **facts)
     facts |= {"flops": describe(work, net, folder)} if side == "fp32" else {}
     if work.program:
         converts = side == "ours" and work.program == "converted"

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from mxnet import autograd, gluon, nd
@@ -59,19 +60,27 @@ def layers(blocks: int) -> None:
     print(f"{3 * blocks} and {30 * blocks} layers: {few:.0f} and {many:.0f} ms, {ratio:.1f}x")
 
 
-def shapes(count: int) -> None:
+def shapes(count: int, hybridize: bool = True) -> None:
     net = network(2, 16)
-    sizes = itertools.product(range(52, 7, -1), repeat=2)
-    for index, size in enumerate(itertools.islice(sizes, count), 1):
-        seconds(net, (2, 16, *size))
-        if index in (count // 20, count // 2, count):
-            print(f"after {index} shapes: {resident_mib():.0f} MiB")
+    net.hybridize(hybridize)
+    sizes = itertools.product(range(60, 10, -1), range(60, 10, -1), range(8, 0, -1))
+    for index, (height, width, images) in enumerate(itertools.islice(sizes, count), 1):
+        seconds(net, (images, 16, height, width))
+        if index in (count // 10, count // 2, count):
+            mode = "hybridized" if hybridize else "eager"
+            print(f"{mode}, after {index} shapes: {resident_mib():.0f} MiB")
+
+
+def eager_shapes(count: int) -> None:
+    shapes(count, hybridize=False)
 
 
 if __name__ == "__main__":
     if len(sys.argv) == 3:
         gluon_mp.amp.init("bfloat16", layout_optimization=True)
-        {"batch": batch, "layers": layers, "shapes": shapes}[sys.argv[1]](int(sys.argv[2]))
+        parts: dict[str, Callable[[int], None]]
+        parts = {"batch": batch, "layers": layers, "shapes": shapes, "eager": eager_shapes}
+        parts[sys.argv[1]](int(sys.argv[2]))
     else:
-        for part in ("batch 4", "batch 40", "layers 50", "shapes 2000"):
+        for part in ("batch 4", "batch 40", "layers 50", "shapes 20000", "eager 20000"):
             subprocess.run([sys.executable, __file__, *part.split()], check=True)

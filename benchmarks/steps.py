@@ -1,7 +1,8 @@
-"""Times whole steps and peak memory: stock fp32, stock AMP, gluon_mp and, if given, PyTorch.
+"""Times whole steps and peak memory: stock fp32, stock AMP, gluon_mp and, if given, peers.
 
 Each side is a process of its own with the same threads. The sides take turns, and each ratio is
 the median over the rounds. A side that fails or is far too slow is reported as such.
+PyTorch and OpenVINO run in bfloat16 only where the CPU has it. Memory is the peak above imports.
 
     python benchmarks/steps.py ResNet-50
     python benchmarks/steps.py --torch-python TORCH_ENV/bin/python --chart docs/speed.png
@@ -20,7 +21,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from workloads import GROUPS, WORKLOADS, parse
+from workloads import GROUPS, WORKLOADS, has_native_bf16, parse
 
 HERE = Path(__file__).parent
 TORCH_SIDES = ("torch bf16", "torch bf16 compiled", "torch fp32", "torch fp32 compiled")
@@ -30,6 +31,7 @@ RIVALS = {
     "stock bf16 AMP": ("stock AMP",),
     "PyTorch bf16": TORCH_SIDES[:2],
     "PyTorch fp32": TORCH_SIDES[2:],
+    "OpenVINO": ("OpenVINO",),
     "the baseline": ("baseline",),
 }
 
@@ -88,11 +90,17 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
         commands = {**commands, "baseline": commands["ours"]}
     if options.quick:
         del commands["stock AMP"]
-    if options.torch_python:
-        wanted = [side for side in TORCH_SIDES if not options.no_compile or "compiled" not in side]
+    work = parse(name)
+    if options.torch_python and work.has_torch_twin:
+        precisions = TORCH_SIDES if has_native_bf16() else TORCH_SIDES[2:]
+        wanted = [side for side in precisions if not options.no_compile or "compiled" not in side]
         commands |= dict.fromkeys(wanted, (options.torch_python, "torch_side.py"))
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
+        if options.openvino_python and not (work.train or work.program):
+            twin = [sys.executable, str(HERE / "onnx_twin.py"), name, f"{folder}/model.onnx"]
+            subprocess.run(twin, check=True)
+            commands["OpenVINO"] = options.openvino_python, "openvino_side.py"
         sides: dict[str, Side] = {}
         for side, (python, script) in commands.items():
             # Compiling cannot rescue kernels so slow that the eager side has timed out.
@@ -117,7 +125,7 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
             if not side.failure
         ]
         row[column] = min(ratios) if ratios else found[0].failure if found else "not run"
-    used = [side.facts["bytes"] - side.facts.get("idle", 0) for side in (ours, plain)]
+    used = [side.facts["bytes"] - side.facts["idle"] for side in (ours, plain)]
     row["memory"] = used[0] / used[1]
     row["GFLOP/s"] = plain.facts.get("flops", 0) / row["seconds"] / 1e9
     return row
@@ -171,6 +179,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--patience", type=float, default=60, help="seconds for a side to warm up")
     parser.add_argument("--torch-python", help="the Python of an environment that has PyTorch")
+    parser.add_argument("--openvino-python", help="the same for OpenVINO, which only serves")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--quick", action="store_true", help="leave stock's AMP out")
     parser.add_argument("--baseline", help="a built checkout of another commit, to run in turn")

@@ -83,12 +83,10 @@ def recurrent_step(work: Workload, side: str) -> Any:
         net = nn.ModuleList([nn.Embedding(WORDS, 650), nn.LSTM(650, 650, 2), nn.Linear(650, WORDS)])
         x, y = (torch.randint(WORDS, (work.size, work.batch)) for _ in range(2))
         optimizer = torch.optim.SGD(net.parameters(), 1e-5, fused=True)
-    elif work.model == "gru":
+    else:
         net = nn.GRU(64, 256, 2, bidirectional=True)
         x, y = (torch.randn(work.size, work.batch, width) for width in (64, 512))
         optimizer = torch.optim.Adam(net.parameters(), 1e-5, fused=True)
-    else:
-        raise SystemExit(f"no PyTorch twin for {work.model}")
 
     def loss() -> Any:
         if work.model == "gru":

@@ -1,6 +1,7 @@
 """What the benchmarks train. This file imports no framework."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,23 @@ class Workload:
     layers: int = 6
     #: What owns the loop, if it is not Gluon code: "module", "converted" or "gluonts".
     program: str = ""
+    #: Whether each image has a size that the model has not seen.
+    varies: bool = False
+
+    @property
+    def library(self) -> str | None:
+        """The module that the model comes from, if it is not MXNet's or written here."""
+        if self.program == "gluonts":
+            return "gluonts.mx"
+        if self.model in ("bert", "standard_rnn"):
+            return "gluonnlp"
+        is_own = self.model in ("transformer", "mlp", "buckets", *SEQUENCE_MODELS)
+        return None if is_own else "gluoncv.model_zoo"
+
+    @property
+    def has_torch_twin(self) -> bool:
+        lacks = self.model in ("buckets", *SEQUENCE_MODELS) and self.model not in ("lstm", "gru")
+        return not (lacks or self.varies or self.program == "gluonts")
 
     @property
     def is_segmentation(self) -> bool:
@@ -40,6 +58,7 @@ WORKLOADS = {
     "MobileNetV2": Workload("mobilenetv2_1.0", 16),
     "VGG-11": Workload("vgg11", 4),
     "FCN": Workload("fcn_resnet50_voc", 2, 240),
+    "FCN, new sizes": Workload("fcn_resnet50_voc", 1, 240, varies=True),
     "DeepLabV3": Workload("deeplab_resnet50_ade", 2, 240),
     "Transformer": Workload("transformer", 16, 128),
     "tiny MLP": Workload("mlp", 32, 64),
@@ -47,7 +66,6 @@ WORKLOADS = {
     "ResNet-50 inference, 1": Workload("resnet50_v1", 1, train=False),
     "ResNet-50 inference, 16": Workload("resnet50_v1", 16, train=False),
 }
-#: Their memory is the peak above the imports. `steps.py sequences` runs them all.
 SEQUENCES = {
     "LSTM": Workload("lstm", 32, 35),
     "GRU": Workload("gru", 32, 100),
@@ -58,7 +76,6 @@ SEQUENCES = {
     "sparse Embedding": Workload("sparse_embedding", 256, 20),
     "unrolled cell": Workload("unrolled_cell", 32, 30),
 }
-#: `steps.py programs` runs these, and `steps.py forecasts` those that need GluonTS.
 PROGRAMS = {
     "ResNet-18, Module": Workload("resnet18_v1", 8, program="module"),
     "ResNet-18, converted Module": Workload("resnet18_v1", 8, train=False, program="converted"),
@@ -74,7 +91,11 @@ FORECASTS = {
         ("TFT", "TemporalFusionTransformer", "prediction", False),
     )
 }
-GROUPS = {"sequences": SEQUENCES, "programs": PROGRAMS, "forecasts": FORECASTS}
+GROUPS = {"models": WORKLOADS, "sequences": SEQUENCES, "programs": PROGRAMS, "forecasts": FORECASTS}
+
+
+def has_native_bf16() -> bool:
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text().split()
 
 
 def parse(name: str) -> Workload:
