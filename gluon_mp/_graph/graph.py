@@ -61,6 +61,8 @@ class Role(Enum):
     #: A Parameter of a Block that `keep_fp32` has marked.
     KEPT = auto()
 
+    __hash__ = object.__hash__  # each launch hashes one for each input, and Enum's own is slow
+
 
 @dataclass(frozen=True)
 class Source:

@@ -2,14 +2,14 @@
 
 import ctypes
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from mxnet import Context, nd
+from mxnet import Context, _global_var, nd
 from mxnet import numpy as mxnp
-from mxnet.base import _LIB, check_call
+from mxnet.base import _LIB, c_str_array, check_call
 from mxnet.ndarray._internal import _imperative_invoke
 
 from .. import _dtypes
@@ -21,7 +21,8 @@ _wait_to_write = _LIB.MXNDArrayWaitToWrite
 
 def dtype_of(array: nd.NDArray) -> str:
     code = ctypes.c_int()
-    check_call(_LIB.MXNDArrayGetDType(array.handle, ctypes.byref(code)))
+    if status := _LIB.MXNDArrayGetDType(array.handle, ctypes.byref(code)):
+        check_call(status)
     return _dtypes.NAMES.get(code.value, "unknown")
 
 
@@ -40,6 +41,50 @@ def operator_handle(op: str) -> int:
     return handle.value or 0
 
 
+@functools.lru_cache(4096)
+def _encoded(keys: tuple[str, ...], values: tuple[str, ...]) -> tuple[Any, ...]:
+    return ctypes.c_int(len(keys)), c_str_array(keys), c_str_array(values)
+
+
+_Handles, _Codes = ctypes.POINTER(ctypes.c_void_p), ctypes.POINTER(ctypes.c_int)
+
+
+def call_operator(
+    handle: int,
+    inputs: Sequence[nd.NDArray],
+    keys: Iterable[str],
+    values: Iterable[Any],
+    out: Any,
+    is_numpy: bool,
+    returns_list: bool,
+) -> Any:
+    """What stock's `_imperative_invoke` does, with an operator's settings encoded only once.
+
+    That saves a small operator about what our look at it costs.
+    """
+    if out is not None:
+        return _imperative_invoke(handle, inputs, list(keys), values, out, is_numpy, returns_list)
+    count, results, stypes = ctypes.c_int(), _Handles(), _Codes()
+    if status := _LIB.MXImperativeInvokeEx(
+        ctypes.c_void_p(handle),
+        ctypes.c_int(len(inputs)),
+        (ctypes.c_void_p * len(inputs))(*[x.handle for x in inputs]),
+        ctypes.byref(count),
+        ctypes.byref(results),
+        *_encoded(tuple(keys), tuple(map(str, values))),
+        ctypes.byref(stypes),
+    ):
+        check_call(status)
+    wrap = _global_var._np_ndarray_cls if is_numpy else _global_var._ndarray_cls
+    arrays = [wrap(ctypes.c_void_p(results[i]), stype=stypes[i]) for i in range(count.value)]
+    return arrays if returns_list or count.value != 1 else arrays[0]
+
+
+def is_stock_invoke(function: Any) -> bool:
+    """Whether no other library stands around it, so that `call_operator` may take its place."""
+    return function is _imperative_invoke
+
+
 class Call(NamedTuple):
     """An eager call of an operator."""
 
@@ -52,17 +97,13 @@ class Call(NamedTuple):
 
     def run(self) -> Any:
         op, inputs, attrs, *rest = self
-        return _imperative_invoke(
-            operator_handle(op), inputs, list(attrs), list(attrs.values()), *rest
-        )
+        return call_operator(operator_handle(op), inputs, attrs, attrs.values(), *rest)
 
 
 def invoke(op: str, inputs: Sequence[nd.NDArray], out: Any = None, **attrs: Any) -> Any:
     """Calls an operator as stock MXNet would. Results have the class of the first input."""
     is_numpy = bool(inputs) and isinstance(inputs[0], mxnp.ndarray)
-    return _imperative_invoke(
-        operator_handle(op), inputs, list(attrs), list(attrs.values()), out, is_numpy, False
-    )
+    return call_operator(operator_handle(op), inputs, attrs, attrs.values(), out, is_numpy, False)
 
 
 class History(Enum):

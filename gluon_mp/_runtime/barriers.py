@@ -46,7 +46,10 @@ def writes_first(original: Original, handle: Any, *args: Any) -> Any:
 
 def marks_variables(original: Original, count: int, handles: Any, *args: Any) -> Any:
     _before_writing_to(handles)
-    return original(count, handles, *args)
+    try:
+        return original(count, handles, *args)
+    finally:
+        runtime.markings = next(runtime.clock)
 
 
 def lends_memory(original: Original, *args: Any) -> Any:

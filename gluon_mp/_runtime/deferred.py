@@ -56,7 +56,9 @@ class Trace:
         step = Step(template, inputs)
         step.results = [Cell(self, step, slot, shape) for slot, shape in enumerate(shapes)]
         self.steps.append(step)
-        self.arrays.update((id(x), x) for x in inputs if type(x) is not Cell)
+        for x in inputs:
+            if type(x) is not Cell:
+                self.arrays[id(x)] = x
         return [cell.make_proxy(template.is_numpy) for cell in step.results]
 
     def view(self, x: Any, shape: Sequence[Any], options: dict[str, Any]) -> list[Any] | None:
@@ -165,26 +167,30 @@ def without_broadcast(call: Call) -> Call:
     return call
 
 
+def repeats(operands: Sequence[nd.NDArray]) -> bool:
+    """A weight that comes again starts a loop's next turn, and each turn then compiles alike."""
+    trace = runtime.thread.trace
+    return trace is not None and any(id(x) in trace.arrays and known(x) for x in operands)
+
+
 def defer(
     template: Template, arrays: Sequence[nd.NDArray], weights: Sequence[nd.NDArray] = ()
 ) -> list[nd.NDArray] | None:
     """Adds a step to this thread's trace. None if these arrays have to go to MXNet at once."""
     thread, mode = runtime.thread, (autograd.is_recording(), autograd.is_training())
     trace = thread.trace
-    # A weight that comes again starts a loop's next turn, and each turn then compiles alike.
-    repeats = (
-        trace and template.has_product and any(id(x) in trace.arrays and known(x) for x in arrays)
-    )
-    if trace and (repeats or trace.mode != mode or not trace.steps):
+    is_next_turn = template.has_product and repeats(arrays)
+    if trace and (is_next_turn or trace.mode != mode or not trace.steps):
         trace.launch()
         trace = None
     inputs, described = [], []
     for x in arrays:
-        if is_waiting(x) and x.cell.trace is trace:
-            inputs.append(x.cell)
-            described.append((x.cell.shape, FLOAT32, x.context))
+        if type(x) in PROXIES:
+            cell = x.cell
+            inputs.append(cell if cell.array is None and cell.trace is trace else cell.value())
+            described.append((cell.shape, FLOAT32, cell.trace.context))
             continue
-        inputs.append(x := real(x))
+        inputs.append(x)
         entry = known(x)
         if entry.is_sparse if entry else isinstance(x, nd.sparse.BaseSparseNDArray):
             return None
@@ -197,10 +203,11 @@ def defer(
     results = template.result_shapes(shapes, dtypes)
     if results is None or contexts.count(contexts[0]) < len(contexts):
         return None
-    if trace and trace.context != contexts[0]:
+    if trace and not (trace.context is contexts[0] or trace.context == contexts[0]):
         trace.launch()
         trace = None
     if trace is None:
         trace = thread.trace = Trace(contexts[0], mode)
-    trace.weights.update(id(real(x)) for x in weights)
+    for x in weights:
+        trace.weights.add(id(real(x)))
     return trace.add(template, inputs, results)

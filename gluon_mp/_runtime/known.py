@@ -1,7 +1,7 @@
 """What is known of a graph's inputs, and of Parameters' arrays most of all.
 
 Only what cannot change is remembered: an array's dtype, shape and device. Its place in autograd's
-graph is read from MXNet at each use.
+graph is read from MXNet at each use, unless it is a leaf and MXNet has marked no array since.
 """
 
 import functools
@@ -60,6 +60,7 @@ class Known:
         #: Whether the core knows for certain if it is to write its gradient or to add to it.
         self.is_direct = False
         self._mark: bytes | None = None
+        self._markings = -1
         self._registered: dict[bool, tuple[nd.NDArray, int]] = {}
 
     def role(self) -> Role:
@@ -77,10 +78,12 @@ class Known:
             self._register(self.array, accumulates=False)
         wants_gradient = False
         if recording:
-            mark = mark_of(self.array)
-            if mark != self._mark:
-                self._follow(mark)
-            wants_gradient = self.is_direct or history_by(mark) is not History.CONSTANT
+            wants_gradient = self.is_direct and self._markings == runtime.markings
+            if not wants_gradient:
+                self._markings, mark = runtime.markings, mark_of(self.array)
+                if mark != self._mark:
+                    self._follow(mark)
+                wants_gradient = self.is_direct or history_by(mark) is not History.CONSTANT
         return facts(
             self.dtype,
             len(self.shape),

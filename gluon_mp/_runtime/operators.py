@@ -6,24 +6,35 @@ from typing import Any
 
 from mxnet import nd
 
-from .._dtypes import BFLOAT16, FLOAT16, FLOAT32
+from .._dtypes import BFLOAT16, FLOAT16, FLOAT32, HALVES
 from .._graph.demands import FOLLOWS, FROM_INPUTS
 from .._graph.graph import Role
 from .._graph.layers import has_layer
 from .._mxnet import blocks
-from .._mxnet.arrays import NUMPY_BFLOAT16, Call, History, dtype_of, history_of
+from .._mxnet.arrays import (
+    NUMPY_BFLOAT16,
+    Call,
+    History,
+    call_operator,
+    dtype_of,
+    history_of,
+    is_stock_invoke,
+)
 from .._mxnet.registry import name_of_handle, operator_symbol
 from .._policy.rules import kind_of, why_float32
 from .._policy.table import KINDS, LAYER_PRODUCTS, LOSS_HEADS, PRODUCTS, Kind
 from . import barriers, deferred, immediate, scopes
 from .known import known
 from .nesting import arrays_in
+from .proxies import PROXIES
 from .state import runtime
 from .templates import Shape, Template, template_of
 
 #: A product of fewer multiplications gains less than a launch costs, and runs as stock's.
 SMALLEST_PRODUCT = 1 << 21
 _TOO_SMALL = "it is an eager product too small to gain"
+#: Operators that need a look even when all their inputs are float32.
+_NOTABLE = {"Custom", *PRODUCTS, *LOSS_HEADS, *(op for op in KINDS if KINDS[op] is Kind.UNTOUCHED)}
 
 
 def invoke(
@@ -37,7 +48,16 @@ def invoke(
     returns_list: bool,
 ) -> Any:
     """Around the function through which every generated operator function calls MXNet."""
-    op, thread = name_of_handle(handle), runtime.thread
+    op, thread, policy = name_of_handle(handle), runtime.thread, runtime.policy
+    run = call_operator if is_stock_invoke(original) else original
+    # Most calls are of this kind, and a small operator feels every line before it.
+    is_quiet = out is None and op not in _NOTABLE and "dtype" not in keys
+    if is_quiet and not (thread.trace or thread.observer or (policy and policy.low_ops)):
+        for x in inputs:
+            if _dtype_of(x) in HALVES:
+                break
+        else:
+            return run(handle, inputs, keys, values, out, is_numpy, returns_list)
     kind = KINDS.get(op)
     outs = [] if out is None else arrays_in(out)
     if outs or kind is Kind.UNTOUCHED or op == "Custom":
@@ -45,21 +65,20 @@ def invoke(
             [*outs, *inputs] if op == "Custom" or kind is Kind.UNTOUCHED else outs
         )
     waits = thread.trace is not None and any(map(deferred.is_waiting, inputs))
-    dtypes = {dtype_of(x) for x in (*inputs, *outs) if not (waits and deferred.is_waiting(x))}
+    dtypes = set(map(_dtype_of, [*inputs, *outs] if outs else inputs))
     if "dtype" in keys:
         values = [BFLOAT16 if is_numpy and str(v) == NUMPY_BFLOAT16 else v for v in values]
         dtypes.add(str(values[keys.index("dtype")]))
     has_half = BFLOAT16 in dtypes or FLOAT16 in dtypes
-    policy = runtime.policy
     narrows = policy is not None and (op in PRODUCTS or op in policy.low_ops)
     is_plain = not (waits or has_half or thread.observer or op in LOSS_HEADS)
     if is_plain and narrows and op in PRODUCTS:
         settings = tuple(zip(keys, map(str, values), strict=True))
-        narrows = not _is_small(op, settings, tuple(x.shape for x in inputs), SMALLEST_PRODUCT)
+        narrows = not _is_small(op, settings, tuple(map(_shape_of, inputs)), SMALLEST_PRODUCT)
         if not narrows and thread.blocks:
             runtime.tally[_TOO_SMALL].add(op)
     if (narrows or not is_plain) and op != "_zeros":
-        attrs = {key: str(value) for key, value in zip(keys, values, strict=True)}
+        attrs = dict(zip(keys, map(str, values), strict=True))
         call = Call(op, inputs, attrs, out, is_numpy, returns_list)
         if kind is Kind.UNTOUCHED:
             if BFLOAT16 in dtypes:
@@ -72,7 +91,18 @@ def invoke(
             has_half and (op == "dot" or (FLOAT32 in dtypes and kind is Kind.WIDEST))
         ):
             return immediate.run(call)
-    return original(handle, inputs, keys, values, out, is_numpy, returns_list)
+    return run(handle, inputs, keys, values, out, is_numpy, returns_list)
+
+
+def _dtype_of(x: nd.NDArray) -> str:
+    if type(x) in PROXIES:
+        return FLOAT32
+    entry = runtime.known.get(id(x))
+    return entry.dtype if entry else dtype_of(x)
+
+
+def _shape_of(x: nd.NDArray) -> Shape:
+    return runtime.known.get(id(x), x).shape
 
 
 def _in_model(call: Call, waits: bool, has_half: bool) -> Any:
@@ -89,6 +119,9 @@ def _in_model(call: Call, waits: bool, has_half: bool) -> Any:
         # Outside Blocks, a program's own 16-bit arrays keep their dtype from operator to operator.
         starts = has_half and bool(thread.blocks)
         weights = _weights_in(call) if call.op in PRODUCTS and policy else []
+        # A loop's next turn starts a new trace, which a small product is not worth.
+        if waits and weights and not starts and deferred.repeats(weights) and not _gains(call):
+            waits = False
         if waits or starts or (weights and _gains(call)):
             template = template_of(deferred.without_broadcast(call))
             if template and template.can_wait:
@@ -133,7 +166,7 @@ def _weights_in(call: Call) -> list[nd.NDArray]:
 
 
 def _gains(call: Call) -> bool:
-    shapes, settings = tuple(x.shape for x in call.inputs), tuple(call.attrs.items())
+    shapes, settings = tuple(map(_shape_of, call.inputs)), tuple(call.attrs.items())
     is_excluded = kind_of(call.op, call.attrs, runtime.policy) is Kind.FP32
     return not (is_excluded or _is_small(call.op, settings, shapes, SMALLEST_PRODUCT))
 

@@ -136,6 +136,7 @@ def stock_amp(stand_ins: Mapping[str, Original]) -> list[Patch]:
 
 
 def hold(*patches: Patch) -> Hold:
+    runtime.markings = next(runtime.clock)
     return Hold(runtime.patches, patches)
 
 

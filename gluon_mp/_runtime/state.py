@@ -74,6 +74,9 @@ class Runtime:
         #: Parameters' arrays, by `id`.
         self.known: dict[int, Known] = {}
         self.parameters: WeakKeyDictionary[Parameter, list[Known]] = WeakKeyDictionary()
+        #: Changes whenever an array may have got a new gradient: at each call of the one MXNet
+        #: function that does that, and each time that the patch on it may have been off.
+        self.markings = 0
         #: False once another library may write to an array behind the engine's back.
         self.trusts_versions = True
         #: False once a program has run several backward passes over one recording's copies.

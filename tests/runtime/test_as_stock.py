@@ -15,6 +15,7 @@ from mxnet.gluon import nn
 
 import gluon_mp
 from gluon_mp import amp
+from gluon_mp._mxnet.buffers import host_view
 from gluon_mp._runtime import patch_table
 from gluon_mp._runtime.state import runtime
 from tests.support import Model, floats, sequence
@@ -420,3 +421,33 @@ threads = [threading.Thread(target=first) for _ in range(8)]
 assert len(cores) == 8 and len(set(cores)) == 1
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=300)
+
+
+def test_a_weight_in_shared_memory_is_read_anew_at_each_call():
+    shared = mx.Context("cpu_shared", 0)
+    net = nn.Dense(1, in_units=1, use_bias=False, weight_initializer="ones")
+    net.initialize(ctx=shared)
+    net.hybridize()
+    amp.init("bfloat16")
+    x, values = nd.ones((1, 1), shared), host_view(net.weight.data())
+    assert net(x).asscalar() == net(x).asscalar() == 1
+    values[:] = 2  # as another process would, unseen by this one's engine
+    assert net(x).asscalar() == 2
+
+
+def test_a_gradient_that_is_attached_while_amp_is_off_is_followed():
+    net, x = sequence(ones(), ones()), nd.ones((1, 1))
+    net.hybridize()
+    trainer = gluon_mp.Trainer(net.collect_params(), "sgd", max_grad_norm=1)
+
+    def two_passes():
+        amp.init("bfloat16")
+        for _ in range(2):
+            with autograd.record():
+                net(x).backward()
+        amp.reset()
+        return net[0].weight.data().grad.asscalar()
+
+    assert two_passes() == 1
+    net[0].weight.data().attach_grad("add")
+    assert two_passes() == 2 and trainer

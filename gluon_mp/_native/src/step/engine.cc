@@ -12,6 +12,7 @@ struct Context {
   int device_type, device_id;
 };
 constexpr int kCpu = 1, kCpuPinned = 3, kCpuShared = 5, kDense = 0, kRowSparse = 1;
+constexpr int kRunsAtOnce = 4;  // FnProperty::kAsync
 
 // The start of DLPack's DLManagedTensor. For a sparse array it describes the stored rows.
 struct Description {
@@ -122,7 +123,8 @@ Facts facts_of(Handle array) {
   return facts;
 }
 
-int push(const char* name, int device_id, const std::vector<Handle>& arrays, Work work) {
+int push(const char* name, int device_id, const std::vector<Handle>& arrays, Work work,
+         bool is_brief) {
   auto job = std::make_unique<Job>();
   job->work = std::move(work);
   job->arrays.resize(arrays.size());
@@ -138,7 +140,7 @@ int push(const char* name, int device_id, const std::vector<Handle>& arrays, Wor
   const Context context{kCpu, device_id};
   return mx.push([](void*, void* job) { static_cast<Job*>(job)->run(); }, job.release(),
                  [](void* job) { delete static_cast<Job*>(job); }, &context, nullptr, 0,
-                 writes.data(), writes.size(), nullptr, 0, name);
+                 writes.data(), writes.size(), is_brief ? &kRunsAtOnce : nullptr, 0, name);
 }
 
 GMP_EXPORT void gmp_engine_connect(const void* entry_points) { mx = read<Api>(entry_points); }

@@ -41,6 +41,8 @@ using Memories = std::vector<Memory>;
 using Work = std::function<void(const Memories&)>;
 
 // Queues work, which has sole use of the arrays while it runs. Returns MXNet's status code.
-int push(const char* name, int device_id, const std::vector<Handle>& arrays, Work work);
+// Brief work runs on the caller's thread if its arrays are ready: waking a worker takes longer.
+int push(const char* name, int device_id, const std::vector<Handle>& arrays, Work work,
+         bool is_brief = false);
 
 }  // namespace gmp::engine

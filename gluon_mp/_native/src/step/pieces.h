@@ -16,6 +16,8 @@ struct Piece {
   int64_t end() const { return begin + size; }
 };
 constexpr int64_t kPieceSize = 1 << 14;
+// Up to this many elements, one thread does it all.
+constexpr int64_t kBrief = 4 * kPieceSize;
 
 inline void cut(size_t tensor, int64_t size, std::vector<Piece>& pieces) {
   for (int64_t begin = 0; begin < size; begin += kPieceSize) {
@@ -27,8 +29,8 @@ inline void cut(size_t tensor, int64_t size, std::vector<Piece>& pieces) {
 template <class F>
 void for_pieces(const std::vector<Piece>& pieces, F&& f) {
   int64_t size = 0;
-  for (size_t i = 0; i < pieces.size() && size <= 4 * kPieceSize; ++i) size += pieces[i].size;
-#pragma omp parallel for schedule(dynamic, 4) if (size > 4 * kPieceSize)
+  for (size_t i = 0; i < pieces.size() && size <= kBrief; ++i) size += pieces[i].size;
+#pragma omp parallel for schedule(dynamic, 4) if (size > kBrief)
   for (size_t i = 0; i < pieces.size(); ++i) f(i, pieces[i]);
 }
 

@@ -8,8 +8,10 @@ namespace gmp::step {
 // negative, or one more than the position of an array that the kernels cannot take.
 GMP_EXPORT int gmp_sum_of_squares(const engine::Handle* handles, int count, engine::Handle sums) {
   std::vector<engine::Facts> facts;
+  int64_t size = 0;
   for (int i = 0; i < count; ++i) {
     if (!facts.emplace_back(engine::facts_of(handles[i])).is_readable()) return i + 1;
+    size += facts.back().size();
   }
   std::vector<engine::Handle> arrays(handles, handles + count);
   arrays.push_back(sums);
@@ -26,7 +28,8 @@ GMP_EXPORT int gmp_sum_of_squares(const engine::Handle* handles, int count, engi
     std::fill_n(totals, facts.size(), 0.0);
     for (size_t i = 0; i < pieces.size(); ++i) totals[pieces[i].tensor] += parts[i];
   };
-  return engine::push("gluon_mp_sum_of_squares", engine::facts_of(sums).device_id, arrays, work);
+  return engine::push("gluon_mp_sum_of_squares", engine::facts_of(sums).device_id, arrays, work,
+                      size <= kBrief);
 }
 
 }  // namespace gmp::step

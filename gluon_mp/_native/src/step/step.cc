@@ -283,6 +283,7 @@ GMP_EXPORT int gmp_step_check(const Settings* settings, const Row* rows, int cou
 GMP_EXPORT int gmp_step(const Settings* settings, const Row* rows, const float* rates, int count) {
   std::vector<Tensor> tensors;
   std::vector<engine::Handle> arrays;
+  int64_t size = 0;
   for (int i = 0; i < count; ++i) {
     const engine::Facts weight = engine::facts_of(rows[i].arrays[kWeight]);
     const engine::Facts gradient = engine::facts_of(rows[i].arrays[kGradient]);
@@ -294,11 +295,14 @@ GMP_EXPORT int gmp_step(const Settings* settings, const Row* rows, const float* 
                        weight.size(),
                        gradient.sparse ? gradient.row_size() : 0});
     arrays.insert(arrays.end(), rows[i].arrays, rows[i].arrays + kArrays);
+    size += weight.size();
   }
-  return engine::push("gluon_mp_step", engine::facts_of(arrays[kWeight]).device_id, arrays,
-                      [shared = *settings, tensors](const engine::Memories& memory) {
-                        run(shared, tensors, memory);
-                      });
+  return engine::push(
+      "gluon_mp_step", engine::facts_of(arrays[kWeight]).device_id, arrays,
+      [shared = *settings, tensors](const engine::Memories& memory) {
+        run(shared, tensors, memory);
+      },
+      size <= kBrief);
 }
 
 }  // namespace gmp::step
