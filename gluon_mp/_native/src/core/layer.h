@@ -33,6 +33,7 @@ struct Bounds {
     if (attrs.flag("relu")) low = 0, lowest_passed = 0x1p-126f;
   }
   explicit operator bool() const { return low > -INFINITY || high < INFINITY; }
+  bool is_relu() const { return lowest_passed > low; }
   GMP_INLINE Vec apply(Vec v) const { return clamp(v, splat(low), splat(high)); }
   // The gradient that passes back to v.
   GMP_INLINE Vec pass(Vec v, Vec gradient) const {

@@ -52,6 +52,7 @@ class Run {
     Tensor tensor;
     bool wants_gradient = false;
     bool kept = false;      // stays in memory for the backward pass
+    bool anchors = false;   // a sum that does not stay is made again from it
     bool replayed = false;  // would stay, but is made again with its segment
     i64 last_use = -1, readers = 0;
     Tensor gradient;

@@ -110,7 +110,12 @@ void Run::plan() {
     }
     const bool source_is_free =
         values_[inputs[0]].kept || size_t(inputs[0]) < program_->input_count;
-    if (result.kept && (layer.is_view() || (layer.is_cheap() && source_is_free))) {
+    // Of a chain of residual sums every other one stays, so that each is one step from memory.
+    Value& last = values_[inputs.back()];
+    const bool joins = inputs.size() > 1 && last.tensor.shape == result.tensor.shape;
+    const bool is_cheap = layer.is_cheap() && source_is_free && !(joins && result.anchors);
+    if (result.kept && (layer.is_view() || is_cheap)) {
+      last.anchors |= joins;
       result.kept = false;
       values_[inputs[0]].kept = true;
       if (!layer.is_view())

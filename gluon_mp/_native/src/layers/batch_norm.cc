@@ -23,8 +23,12 @@ class BatchNorm : public Layer {
     if (has_residual_) require_shape(in[kResidual], in[kData], "the residual");
     return in[kData];
   }
-  bool keeps_input(size_t i) const override { return i == kData || (i == kResidual && bounds_); }
-  bool is_cheap() const override { return !has_residual_; }
+  bool keeps_input(size_t i) const override {
+    return i == kData || (i == kResidual && bounds_ && !keeps_output());
+  }
+  // The next layer keeps the result anyway, and it shows where a ReLU has passed.
+  bool keeps_output() const override { return has_residual_ && bounds_.is_relu(); }
+  bool is_cheap() const override { return true; }
 
   void forward(const Tensors& in, const Tensor& out) override {
     with_type(out.dtype, [&](auto tag) {
@@ -36,10 +40,10 @@ class BatchNorm : public Layer {
     });
   }
 
-  void backward(const Tensors& in, const Tensor&, const Tensor& gradient,
+  void backward(const Tensors& in, const Tensor& out, const Tensor& gradient,
                 Gradients& gradients) override {
     with_type(gradient.dtype,
-              [&](auto tag) { backward_as<decltype(tag)>(in, gradient, gradients); });
+              [&](auto tag) { backward_as<decltype(tag)>(in, out, gradient, gradients); });
   }
 
  private:
@@ -104,7 +108,8 @@ class BatchNorm : public Layer {
   }
 
   template <class T>
-  void backward_as(const Tensors& in, const Tensor& gradient, Gradients& gradients) {
+  void backward_as(const Tensors& in, const Tensor& out, const Tensor& gradient,
+                   Gradients& gradients) {
     const ChannelRows<T> rows(gradient.shape);
     const BeforeBounds<T> before = before_bounds<T>(in);
     // The first pass leaves the gradient before the bounds, which is also the residual's.
@@ -115,10 +120,12 @@ class BatchNorm : public Layer {
     std::array<std::vector<double>, 2> sums;
     if (bounded || batch_statistics_ || gradients.wanted(kGamma) || gradients.wanted(kBeta))
       sums = rows.template sums<2>([before, bounded, bounds = bounds_, dy = gradient.as<T>(),
+                                    y = keeps_output() ? out.as<T>() : nullptr,
                                     to = passed.as<T>()](i64 at, i64 c, i64 m, auto add) {
         Pair g = load_pair(dy + at, m);
         const Pair centred = before.centred(at, c, m);
-        if (bounded) store_exact(to + at, g = bounds.pass(before(at, c, m), g), m);
+        if (bounded)
+          store_exact(to + at, g = bounds.pass(y ? load_pair(y + at, m) : before(at, c, m), g), m);
         add(0, g), add(1, g * centred);
       });
     write_each(gradients.target(kBeta), [&](i64 c) { return sums[0][c]; });

@@ -33,7 +33,10 @@ struct StripSums {
 // fp32, on blocks that are widened as they are read.
 class Widened {
  public:
-  static BlockSize largest(bool) { return BlockSize{240, 512, 160}.fitted(512 << 10); }
+  static BlockSize largest(bool) {
+    if (cache_bytes() >= 1 << 20) return {480, 256, 128};
+    return BlockSize{240, 512, 160}.fitted(512 << 10);
+  }
   static i64 floats(BlockSize size);
   Widened(BlockSize size, float* memory);
 
