@@ -1,6 +1,7 @@
 """Where a training step's memory goes, and which option would save the most."""
 
 import ctypes
+import gc
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -122,6 +123,7 @@ def _count(function: Any, address: int | None = None) -> int:
 
 def _activations(core: ctypes.CDLL, net: Block, inputs: Sequence[Any]) -> int:
     """What a forward pass leaves allocated, here or in MXNet, and its backward pass frees."""
+    gc.collect()  # or other garbage may go between the two counts
     for _ in range(2):
         with autograd.record():
             outputs = [y for y in arrays_in(net(*detached(inputs))) if wants_gradient(y)]
