@@ -2,6 +2,8 @@
 BASE_PYTHON ?= python3
 VENV ?= .venv
 PYTHON = $(VENV)/bin/python
+CLIENTS ?= .venv-clients
+ROUNDS ?= 5
 NATIVE = $(shell find gluon_mp/_native/src tests/native -name '*.cc' -o -name '*.h')
 JOBS ?= -n auto --maxprocesses 4 --dist worksteal
 
@@ -28,8 +30,8 @@ test-emulated: $(VENV)/installed
 	tools/test_emulated.sh $(PYTHON) avx512_core
 	tools/test_emulated.sh $(PYTHON) avx512_bf16
 
-test-clients: $(VENV)/core
-	tools/test_clients.sh $(PYTHON)
+test-clients: $(VENV)/core $(CLIENTS)/installed
+	$(CLIENTS)/bin/python -m pytest -q -rs tests/clients
 
 test-pythons: $(VENV)/core
 	tools/test_pythons.sh $(PYTHON) $(JOBS)
@@ -49,8 +51,14 @@ wheel:
 sweep: $(VENV)/core
 	$(PYTHON) -m tests.families
 
-benchmark: $(VENV)/core
-	$(PYTHON) benchmarks/steps.py --rounds 7 --patience 120 --chart docs/speed.png $(if $(TORCH_PYTHON),--torch-python $(TORCH_PYTHON))
+benchmark: $(VENV)/core $(CLIENTS)/installed
+	$(PYTHON) benchmarks/steps.py --rounds $(ROUNDS) --patience 120 --no-compile --chart docs/speed.png \
+		--clients-python $(CLIENTS)/bin/python $(if $(TORCH_PYTHON),--torch-python $(TORCH_PYTHON)) \
+		$(if $(OPENVINO_PYTHON),--openvino-python $(OPENVINO_PYTHON))
+
+$(CLIENTS)/installed:
+	tools/install_clients.sh $(BASE_PYTHON) $(CLIENTS)
+	@touch $@
 
 $(VENV)/installed: pyproject.toml
 	@echo "Installing MXNet, GluonCV and the tools into $(VENV)"

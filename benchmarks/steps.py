@@ -2,7 +2,7 @@
 
 Each side is a process of its own with the same threads. The sides take turns, and each ratio is
 the median over the rounds. A side that fails or is far too slow is reported as such.
-PyTorch and OpenVINO run in bfloat16 only where the CPU has it. Memory is the peak above imports.
+Other sides run in bfloat16 only where the CPU has it. Memory is the peak above the imports.
 
     python benchmarks/steps.py ResNet-50
     python benchmarks/steps.py --torch-python TORCH_ENV/bin/python --chart docs/speed.png
@@ -21,7 +21,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from workloads import GROUPS, WORKLOADS, has_native_bf16, parse
+from workloads import GROUPS, WORKLOADS, has_native_bf16, parse, processor
 
 HERE = Path(__file__).parent
 TORCH_SIDES = ("torch bf16", "torch bf16 compiled", "torch fp32", "torch fp32 compiled")
@@ -85,12 +85,15 @@ class Side:
 
 
 def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    commands = dict.fromkeys(("fp32", "ours", "stock AMP"), (sys.executable, "mxnet_side.py"))
+    work = parse(name)
+    python = (
+        options.clients_python if work.library in ("gluonnlp", "gluonts.mx") else sys.executable
+    )
+    commands = dict.fromkeys(("fp32", "ours", "stock AMP"), (python, "mxnet_side.py"))
     if options.baseline:
         commands = {**commands, "baseline": commands["ours"]}
-    if options.quick:
+    if options.quick or not has_native_bf16():
         del commands["stock AMP"]
-    work = parse(name)
     if options.torch_python and work.has_torch_twin:
         precisions = TORCH_SIDES if has_native_bf16() else TORCH_SIDES[2:]
         wanted = [side for side in precisions if not options.no_compile or "compiled" not in side]
@@ -124,7 +127,7 @@ def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
             for side in found
             if not side.failure
         ]
-        row[column] = min(ratios) if ratios else found[0].failure if found else "not run"
+        row[column] = min(ratios) if ratios else found[0].failure if found else ""
     used = [side.facts["bytes"] - side.facts["idle"] for side in (ours, plain)]
     row["memory"] = used[0] / used[1]
     row["GFLOP/s"] = plain.facts.get("flops", 0) / row["seconds"] / 1e9
@@ -144,7 +147,7 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
 
     columns = [c for c in RIVALS if any(isinstance(row[c], float) for row in rows)]
     figure = Figure(
-        figsize=(8, 1.2 + 0.17 * len(rows) * (len(columns) + 0.6)), layout="constrained"
+        figsize=(8, 1.4 + 0.12 * len(rows) * (len(columns) + 0.6)), layout="constrained"
     )
     axes, height = figure.subplots(), 0.8 / len(columns)
     for offset, column in enumerate(columns):
@@ -155,14 +158,15 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
         ]
         places, ratios = zip(*ran, strict=True)
         bars = axes.barh(places, ratios, height, align="edge", label=f"against {column}")
-        axes.bar_label(bars, fmt="%.2fx", padding=2, fontsize=8)
+        axes.bar_label(bars, fmt="%.2fx", padding=2, fontsize=7)
     axes.set_yticks([i + 0.4 for i in range(len(rows))], [row["name"] for row in rows])
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(
-        title="gluon_mp in bfloat16: speed of a whole step", xlim=(0, 1.15 * max(axes.get_xlim()))
+        title=f"gluon_mp in bfloat16: speed of a whole step\n{processor()}",
+        xlim=(0, 1.15 * max(axes.get_xlim())),
     )
     axes.invert_yaxis()
-    axes.legend(loc="lower right")
+    figure.legend(loc="outside lower center", ncols=3)
     figure.savefig(path, dpi=110)
 
 
@@ -173,20 +177,21 @@ def main() -> None:
     parser.add_argument(
         "workloads",
         nargs="*",
-        help=f"MODEL:BATCH:SIZE, {', '.join(GROUPS)}, or of: {'; '.join(WORKLOADS)}",
+        help=f"MODEL:BATCH:SIZE, {', '.join(GROUPS)}, or of: {'; '.join(WORKLOADS)} (all)",
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--patience", type=float, default=60, help="seconds for a side to warm up")
     parser.add_argument("--torch-python", help="the Python of an environment that has PyTorch")
     parser.add_argument("--openvino-python", help="the same for OpenVINO, which only serves")
+    parser.add_argument("--clients-python", default=sys.executable, help="for GluonNLP and GluonTS")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     parser.add_argument("--quick", action="store_true", help="leave stock's AMP out")
     parser.add_argument("--baseline", help="a built checkout of another commit, to run in turn")
     parser.add_argument("--chart", type=Path, help="where to draw the result")
     options = parser.parse_args()
     names = [name for word in options.workloads for name in GROUPS.get(word, [word])]
-    names = names or list(WORKLOADS)
+    names = names or [name for group in GROUPS.values() for name in group]
     for name in names:
         parse(name)
     against = " | ".join(f"against {column}" for column in RIVALS)

@@ -1,5 +1,6 @@
 """What the benchmarks train. This file imports no framework."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,6 +93,10 @@ FORECASTS = {
     )
 }
 GROUPS = {"models": WORKLOADS, "sequences": SEQUENCES, "programs": PROGRAMS, "forecasts": FORECASTS}
+
+
+def processor() -> str:
+    return re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
 
 
 def has_native_bf16() -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._dtypes import FLOAT32
 from .._policy.gpu_limits import Limit, Use, broken_limits
-from .._policy.table import GPU_KERNELS, SHAPE_ONLY
+from .._policy.table import GPU_KERNELS, SCALAR_ARITHMETIC, SHAPE_ONLY
 from . import symbols
 from .graph import CAST, VARIABLE, Graph, Node, Value
 from .stock import spell_casts, widen
@@ -16,18 +16,37 @@ Measures = Mapping[Value, tuple[str, tuple[int, ...] | None]]
 
 
 def lower_for_gpu(graph: Graph) -> Graph:
-    return spell_casts(widen(graph.rewrite(_lend_uncast), lambda node: node.op in GPU_KERNELS))
+    lean = _pool_before_relu(graph.rewrite(_lend_at_source))
+    return spell_casts(widen(lean, lambda node: node.op in GPU_KERNELS))
 
 
-def _lend_uncast(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
-    """An array that only lends its shape needs no float32 copy."""
+def _lend_at_source(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+    """An array that only lends its shape needs no float32 copy, and no `* 0`."""
     if node.op not in ("broadcast_like", "reshape_like", "slice_like"):
         return None
     (position,) = SHAPE_ONLY[node.op]
     lender = inputs[position]
-    if lender.node.op == CAST and lender.dtype == FLOAT32:
-        inputs[position] = lender.node.inputs[0]
+    while lender.node.op in SCALAR_ARITHMETIC or (lender.node.op, lender.dtype) == (CAST, FLOAT32):
+        lender = inputs[position] = lender.node.inputs[0]
     return node.but(inputs=inputs).results
+
+
+def _pool_before_relu(graph: Graph) -> Graph:
+    """The two commute exactly, and the ReLU then has a fraction of the values to write."""
+    uses = graph.uses()
+
+    def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
+        if node.op != "Pooling" or node.attrs.get("pool_type", "max") != "max":
+            return None
+        relu = inputs[0].node
+        is_relu = relu.op == "Activation" and relu.attrs["act_type"] == "relu"
+        # A window of the "full" convention may lie wholly outside the image.
+        is_inside = node.attrs.get("pooling_convention", "valid") == "valid"
+        if not (is_relu and is_inside and uses[node.inputs[0]] == 1):
+            return None
+        return relu.but(inputs=node.but(inputs=relu.inputs).results).results
+
+    return graph.rewrite(rule)
 
 
 def limits_of(node: Node, training: bool) -> Iterator[Limit]:

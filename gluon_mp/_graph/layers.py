@@ -43,6 +43,8 @@ def _takes(node: Node, indices: set[Value]) -> bool:
 
 def _runs(ops: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
+        if taken := _RULES.keys() & ops.split():
+            raise ValueError(f"{', '.join(sorted(taken))} has a rule already; extend that one")
         _RULES.update(dict.fromkeys(ops.split(), rule))
         return rule
 

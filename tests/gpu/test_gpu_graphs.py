@@ -78,6 +78,15 @@ def test_a_family_keeps_to_the_limits(family):
             assert shapes == symbol.infer_shape(data=shape)[1]
 
 
+def all_bytes(graph):
+    measures, moving = measure(graph), set()
+    for node in graph.nodes:
+        if node.name == "data" or any(value.node in moving for value in node.inputs):
+            moving.add(node)
+    found = [measures[value] for node in moving for value in node.results]
+    return sum(math.prod(shape) * np.dtype(dtype).itemsize for dtype, shape in found)
+
+
 def hidden_bytes(graph):
     """Of the activations before the last products, whose results leave the model in float32.
 
@@ -101,11 +110,13 @@ def hidden_bytes(graph):
 @pytest.mark.parametrize(
     "name, size", [("resnet50_v1", 224), ("yolo3_darknet53_voc", 416), ("fcn_resnet50_voc", 480)]
 )
-def test_hidden_activations_take_no_more_than_under_stock_amp(name, size):
+def test_activations_take_no_more_than_under_stock_amp(name, size):
     options = {} if name.startswith("resnet") else {"pretrained_base": False}
     symbol, shape = symbol_of(model_zoo.get_model(name, **options)), (128, 3, size, size)
     stock = read(stock_amp.convert_symbol(symbol), shape)
-    assert 0 < hidden_bytes(for_gpu(read(symbol, shape))) <= hidden_bytes(stock)
+    ours = for_gpu(read(symbol, shape))
+    assert 0 < hidden_bytes(ours) <= hidden_bytes(stock)
+    assert all_bytes(ours) <= all_bytes(stock)
 
 
 def conv(channels=8, **options):
