@@ -171,7 +171,13 @@ def _gains(call: Call) -> bool:
     return not (is_excluded or _is_small(call.op, settings, shapes, SMALLEST_PRODUCT))
 
 
-@functools.lru_cache(4096)
+@functools.lru_cache(1024)
 def _is_small(op: str, attrs: Any, shapes: tuple[Shape, ...], smallest: int) -> bool:
-    symbol = operator_symbol(op, dict(attrs), len(shapes), op)
-    return symbol is None or Template(symbol).multiplications(shapes) < smallest
+    product = _product(op, attrs, len(shapes))
+    return product is None or product.multiplications(shapes) < smallest
+
+
+@functools.lru_cache(1024)
+def _product(op: str, attrs: Any, count: int) -> Template | None:
+    symbol = operator_symbol(op, dict(attrs), count, op)
+    return None if symbol is None else Template(symbol)
