@@ -54,7 +54,7 @@ def compile_seconds(blocks: int) -> float:
 
 
 def layers(blocks: int) -> None:
-    rounds = [(compile_seconds(blocks), compile_seconds(10 * blocks)) for _ in range(5)]
+    rounds = [(compile_seconds(blocks), compile_seconds(10 * blocks)) for _ in range(9)]
     few, many = (statistics.median(side) * 1e3 for side in zip(*rounds, strict=True))
     ratio = statistics.median(b / a for a, b in rounds)
     print(f"{3 * blocks} and {30 * blocks} layers: {few:.0f} and {many:.0f} ms, {ratio:.1f}x")

@@ -14,7 +14,7 @@ def fuse_attention(graph: Graph) -> Graph:
     """Scores or weights that anything else reads stay as they are."""
     if not any(node.op == "softmax" and node.is_native for node in graph.nodes):
         return graph
-    uses, new = graph.uses(), dict[Value, Value]()
+    uses, new = graph.uses, dict[Value, Value]()
 
     def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         new.update(zip(node.inputs, inputs, strict=True))

@@ -10,7 +10,7 @@ from .precision import STOCK
 
 def fuse_cross_entropy(graph: Graph) -> Graph:
     """Joins `log_softmax` to a `pick` along the same axis that is its only reader."""
-    uses = graph.uses()
+    uses = graph.uses
 
     def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         if node.op != "pick" or node.attr("mode", "clip") != "clip" or STOCK in node.attrs:

@@ -17,7 +17,7 @@ Pattern = Callable[[Node, list[Node | None]], Node | Value | None]
 def _as_pass(pattern: Pattern) -> Callable[[Graph], Graph]:
     @functools.wraps(pattern)
     def apply(graph: Graph) -> Graph:
-        uses = graph.uses()
+        uses = graph.uses
 
         def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
             if not node.is_native:
@@ -26,8 +26,11 @@ def _as_pass(pattern: Pattern) -> Callable[[Graph], Graph]:
                 new.node if new.node.is_native and is_private(old, new) else None
                 for old, new in zip(node.inputs, inputs, strict=True)
             ]
-            found = pattern(node if inputs == node.inputs else node.but(inputs=inputs), producers)
-            return found.results if isinstance(found, Node) else found and [found]
+            moved = node if inputs == node.inputs else node.but(inputs=inputs)
+            found = pattern(moved, producers) or moved
+            if found is node:
+                return None
+            return found.results if isinstance(found, Node) else [found]
 
         def is_private(old: Value, new: Value) -> bool:
             return uses[old] == 1 and len(new.node.types) == 1

@@ -33,7 +33,7 @@ def _lend_at_source(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
 
 def _pool_before_relu(graph: Graph) -> Graph:
     """The two commute exactly, and the ReLU then has a fraction of the values to write."""
-    uses = graph.uses()
+    uses = graph.uses
 
     def rule(node: Node, inputs: list[Value]) -> Sequence[Value] | None:
         if node.op != "Pooling" or node.attrs.get("pool_type", "max") != "max":

@@ -192,16 +192,22 @@ class Graph:
         self.outputs = list(outputs)
         self.nodes = walk(self.outputs)
 
+    @functools.cached_property
     def uses(self) -> Counter[Value]:
         return Counter([*self.outputs, *(value for node in self.nodes for value in node.inputs)])
 
     def rewrite(self, rule: Callable[[Node, list[Value]], Sequence[Value] | None]) -> "Graph":
         """Replaces each node by `rule(node, its new inputs)`; None keeps it, on those inputs."""
         new: dict[Node, Sequence[Value]] = {}
+
+        def moved(values: Sequence[Value]) -> list[Value]:
+            return [new[v.node][v.slot] if v.node in new else v for v in values]
+
         for node in self.nodes:
-            inputs = [new[value.node][value.slot] for value in node.inputs]
+            inputs = moved(node.inputs) if new else list(node.inputs)
             results = rule(node, inputs)
-            if results is None:
-                results = (node if inputs == node.inputs else node.but(inputs=inputs)).results
-            new[node] = results
-        return Graph([new[value.node][value.slot] for value in self.outputs])
+            if results is not None:
+                new[node] = results
+            elif inputs != node.inputs:
+                new[node] = node.but(inputs=inputs).results
+        return Graph(moved(self.outputs)) if new else self

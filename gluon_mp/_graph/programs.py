@@ -84,7 +84,7 @@ def would_be_added_to(graph: Graph) -> bool:
 
     It does so for a value with many readers, and the extension ABI drops the request.
     """
-    most, uses = int(os.environ.get("MXNET_EXEC_INPLACE_GRAD_SUM_CAP", 8)), graph.uses()
+    most, uses = int(os.environ.get("MXNET_EXEC_INPLACE_GRAD_SUM_CAP", 8)), graph.uses
     inputs = (value for node in graph.nodes if node.op == OPERATOR for value in node.inputs)
     return any(value.node.wants_gradient and uses[value] >= most for value in inputs)
 

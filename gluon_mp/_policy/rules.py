@@ -28,6 +28,11 @@ class Setting:
     #: Whether a product on 16-bit operands can give its float32 sums.
     has_wide_sums: bool = True
 
+    @classmethod
+    def on(cls, gpu: bool, policy: Policy | None, enabled: bool) -> "Setting":
+        """For a graph that runs in this process."""
+        return cls(policy, enabled, gpu, has_wide_sums=not gpu)
+
 
 class Decision(NamedTuple):
     inputs: tuple[str, ...]

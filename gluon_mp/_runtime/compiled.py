@@ -7,7 +7,7 @@ import functools
 import gc
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import mxnet as mx
@@ -21,12 +21,13 @@ from .._graph.graph import CAST, VARIABLE, Graph, Role, Source
 from .._graph.precision import LOSS_SCALE
 from .._graph.programs import would_be_added_to
 from .._mxnet import cached_ops
-from .._mxnet.arrays import is_on_cpu
+from .._mxnet.arrays import is_gpu
 from .._native import program
 from .._policy.levels import Policy
+from .._policy.rules import Setting
 from .._warnings import warn_once
 from . import loss_heads, scopes
-from .known import Facts, facts_of
+from .known import Facts, facts_of, known
 from .state import runtime
 from .weights import for_gradient
 
@@ -70,12 +71,16 @@ class Model:
 
 def launch(model: Model, arrays: Sequence[nd.NDArray], in_model: bool = True) -> list[nd.NDArray]:
     """Runs `model` on an array for each input of its symbol."""
-    on_gpu, recording = not is_on_cpu(arrays[0]), autograd.is_recording()
-    setting = scopes.setting(on_gpu, in_model)
-    if model.conversion:
-        setting = replace(setting, policy=model.conversion.policy)
+    on_gpu = is_gpu((known(arrays[-1]) or arrays[0]).context)
+    recording = autograd.is_recording()
     lowering = Lowering.GPU if on_gpu else Lowering.NATIVE if program.core() else Lowering.PORTABLE
-    target = Target(setting, lowering, autograd.is_training(), model.widens_outputs)
+    target = _target(
+        model.conversion.policy if model.conversion else scopes.casting_policy(),
+        scopes.is_enabled(in_model),
+        lowering,
+        autograd.is_training(),
+        model.widens_outputs,
+    )
     facts = tuple(
         facts_of(x, recording, Role.WEIGHT if i in model.weights else Role.INPUT)
         for i, x in enumerate(arrays)
@@ -93,6 +98,14 @@ def launch(model: Model, arrays: Sequence[nd.NDArray], in_model: bool = True) ->
     inputs = [scale(arrays[0].context) if i is None else arrays[i] for i in form.positions]
     run = functools.partial(cached_ops.run, form.cached_op, inputs)
     return observer.graph(form.planned, lowering, run) if observer else run(None)
+
+
+@functools.lru_cache(64)
+def _target(
+    policy: Policy | None, enabled: bool, lowering: Lowering, training: bool, widens_outputs: bool
+) -> Target:
+    setting = Setting.on(lowering is Lowering.GPU, policy, enabled)
+    return Target(setting, lowering, training, widens_outputs)
 
 
 def _form(

@@ -27,6 +27,10 @@ def _is_floating(item: Any) -> bool:
     return isinstance(item, nd.NDArray) and item.stype == "default" and dtype_of(item) in FLOATS
 
 
+def _is_float32(item: Any) -> bool:
+    return type(item) is nd.NDArray and dtype_of(item) == FLOAT32
+
+
 def _edge(role: str, call: int, dtype: str | None) -> Callable[[Any], Any]:
     """Casts an array. A symbol's dtype is not known yet, so it is marked for the precision pass."""
     positions = itertools.count()
@@ -68,8 +72,8 @@ def call_block(original: Original, block: Block, *args: Any) -> Any:
     running = runtime.thread.blocks
     if runtime.on_model and not running:
         runtime.on_model(block)
-    if isinstance(block, mx.gluon.loss.Loss):
-        # A loss may give its labels the dtype of its predictions, as GluonCV's does.
+    # A loss may give its labels the dtype of its predictions, as GluonCV's does.
+    if isinstance(block, mx.gluon.loss.Loss) and not all(map(_is_float32, args)):
         args = map_leaves(_edge(marks.FLOAT, next(runtime.clock), FLOAT32), args)
     running.append(block)
     try:

@@ -60,7 +60,8 @@ class Known:
         #: Whether the core knows for certain if it is to write its gradient or to add to it.
         self.is_direct = False
         self._mark: bytes | None = None
-        self._markings = -1
+        #: All that its facts depended on when they were last found.
+        self._state: Any = None
         self._registered: dict[bool, tuple[nd.NDArray, int]] = {}
 
     def role(self) -> Role:
@@ -73,18 +74,23 @@ class Known:
         """The `grad_req` that came with this mark of autograd's, or None if that is not certain."""
         raise NotImplementedError
 
+    def asks_for(self) -> str | None:
+        """The `grad_req` that its role depends on."""
+        return None
+
     def facts(self, recording: bool) -> Facts:
+        state = recording, runtime.revision, runtime.markings, self.asks_for()
+        if state == self._state:
+            return self._facts
         if False not in self._registered:
             self._register(self.array, accumulates=False)
         wants_gradient = False
         if recording:
-            wants_gradient = self.is_direct and self._markings == runtime.markings
-            if not wants_gradient:
-                self._markings, mark = runtime.markings, mark_of(self.array)
-                if mark != self._mark:
-                    self._follow(mark)
-                wants_gradient = self.is_direct or history_by(mark) is not History.CONSTANT
-        return facts(
+            mark = mark_of(self.array)
+            if mark != self._mark:
+                self._follow(mark)
+            wants_gradient = self.is_direct or history_by(mark) is not History.CONSTANT
+        self._facts: Facts = facts(
             self.dtype,
             len(self.shape),
             self.role(),
@@ -92,6 +98,9 @@ class Known:
             self.is_sparse,
             self.is_recomputed(),
         )
+        # An array that is no leaf can become a recorded result, with no new mark.
+        self._state = state if self.is_direct or not recording else None
+        return self._facts
 
     def _follow(self, mark: bytes) -> None:
         request = self.request(mark) if history_by(mark) is History.LEAF else None
@@ -118,12 +127,13 @@ class Known:
             program.forget_buffer(address)
 
     def forget_values(self) -> None:
+        self._state = None
         self._forget(accumulates=False)
 
     def release(self) -> None:
         if runtime.known.get(id(self.array)) is self:
             del runtime.known[id(self.array)]
-        self._forget(accumulates=False)
+        self.forget_values()
         self._forget(accumulates=True)
 
 
@@ -139,6 +149,9 @@ class _OfParameter(Known):
         if blocks.is_kept(param):
             return Role.KEPT
         return Role.FROZEN if param.grad_req == "null" else Role.WEIGHT
+
+    def asks_for(self) -> str | None:
+        return getattr(self.parameter(), "grad_req", None)
 
     def is_recomputed(self) -> bool:
         return is_recomputed(self.parameter())

@@ -87,6 +87,7 @@ def keeping(net: Block, chosen: Sequence[Block]) -> Iterator[None]:
         finally:
             for owner, was_kept in zip(owners, before, strict=True):
                 blocks.set_kept(owner, was_kept)
+            runtime.revision += 1
             for block in hybrid if chosen else ():
                 runtime.traced.pop(block, None)
             runtime.traced.update(traced)

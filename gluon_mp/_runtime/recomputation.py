@@ -5,6 +5,8 @@ from contextlib import contextmanager
 
 from mxnet.gluon import Block, Parameter
 
+from .state import runtime
+
 _MARK = "_gluon_mp_recomputed"
 
 
@@ -34,6 +36,7 @@ def recompute(block: Block) -> Block:
         )
     for param in params:
         vars(param)[_MARK] = True
+    runtime.revision += 1
     return block
 
 
@@ -47,8 +50,10 @@ def recomputing(params: Iterable[Parameter]) -> Iterator[None]:
     added = [param for param in params if not is_recomputed(param)]
     for param in added:
         vars(param)[_MARK] = True
+    runtime.revision += 1
     try:
         yield
     finally:
         for param in added:
             del vars(param)[_MARK]
+        runtime.revision += 1

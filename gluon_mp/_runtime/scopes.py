@@ -102,9 +102,9 @@ def is_inside() -> bool:
     return bool(thread.blocks or thread.switches) or autograd.is_recording()
 
 
-def is_enabled() -> bool:
+def is_enabled(in_model: bool = False) -> bool:
     switches = runtime.thread.switches
-    return switches[-1] if switches else is_inside()
+    return switches[-1] if switches else in_model or is_inside()
 
 
 def casting_policy() -> Policy | None:
@@ -112,6 +112,5 @@ def casting_policy() -> Policy | None:
     return policy if policy and policy.casts else None
 
 
-def setting(on_gpu: bool, in_model: bool = False) -> Setting:
-    enabled = is_enabled() or (in_model and not runtime.thread.switches)
-    return Setting(casting_policy(), enabled, on_gpu, has_wide_sums=not on_gpu)
+def setting(on_gpu: bool) -> Setting:
+    return Setting.on(on_gpu, casting_policy(), is_enabled())

@@ -85,7 +85,7 @@ class Runtime:
         self.clock = itertools.count(1)
 
         self.traced: WeakKeyDictionary[Block, Traced] = WeakKeyDictionary()
-        #: Moves whenever `keep_fp32` changes a Block, whose parents must then be traced again.
+        #: Moves whenever `keep_fp32` or `recompute` changes a mark, on which compiled forms depend.
         self.revision = 0
         #: What `convert_symbol` has made, by its JSON: the model that an executor runs for it.
         self.converted: dict[str, tuple[Model, Hold]] = {}
