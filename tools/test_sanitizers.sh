@@ -11,11 +11,13 @@ CXXFLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all" GLUON_
     "$python" setup.py --quiet build_ext --build-temp $build/objects --build-lib $build
 
 # Python is not built with the sanitizer, so its runtime is preloaded, with the C++ library whose
-# exceptions it intercepts. Python and MXNet leave memory unfreed at exit on purpose.
+# exceptions it intercepts. Python and MXNet leave memory unfreed at exit on purpose. The tests that
+# count bytes are left out, since glibc cannot count the sanitizer's.
 compiler=${CXX:-g++}
 LD_PRELOAD="$($compiler -print-file-name=libasan.so) $($compiler -print-file-name=libstdc++.so)" \
     ASAN_OPTIONS=detect_leaks=0 GLUON_MP_LIBRARY_DIR=$PWD/$build/gluon_mp/_native \
-    "$python" -m pytest -q --capture=sys -k "not portable" tests/native tests/graph tests/test_arrays.py \
+    "$python" -m pytest -q --capture=sys -k "not (portable or what_is_kept or only_the_marked)" \
+    tests/native tests/graph tests/test_arrays.py \
     tests/runtime/test_gradients.py tests/optimizer/test_fused_step_on_the_engine.py \
     tests/optimizer/test_states_and_masters.py tests/optimizer/test_storage.py \
     tests/training/test_recompute.py

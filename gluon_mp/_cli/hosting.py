@@ -7,15 +7,17 @@ from collections.abc import Iterator
 from typing import Any
 from weakref import WeakSet
 
-from mxnet.gluon import Block
+from mxnet import autograd
+from mxnet.gluon import Block, Parameter
 
 from .. import amp
 from .._dtypes import HALVES
-from .._mxnet.buffers import trainer_of
+from .._mxnet.buffers import parameter_dtypes, trainer_of
 from .._runtime import patch_table, preparing
 from .._runtime.state import runtime
 from .._training.adoption import step_count
 from .._training.trainer import Trainer
+from .._warnings import warn_once
 
 _MOST_NAMES = 6
 
@@ -24,7 +26,7 @@ def start(settings: dict[str, Any], storage: dict[str, str]) -> None:
     amp.init(**settings, adopt_trainers=True)
     runtime.is_provisional, runtime.storage = True, storage
     if runtime.policy and runtime.policy.parameter_dtype in HALVES:
-        runtime.on_model = functools.partial(_prepare, WeakSet())
+        runtime.on_model = _Preparer()
     stand_ins = {name: getattr(amp, name) for name in patch_table.STOCK_AMP_NAMES}
     stand_ins["init"] = functools.partial(_init_as_stock, settings)
     atexit.register(_report, patch_table.hold(*patch_table.stock_amp(stand_ins)))
@@ -47,13 +49,37 @@ def _init_as_stock(
     )
 
 
-def _prepare(seen: "WeakSet[Block]", net: Block) -> None:
+class _Preparer:
     """The program does not call `amp.prepare`, so a model gets its dtypes when it first runs."""
-    if net not in seen and runtime.policy:
-        seen.add(net)
-        trainers = {trainer_of(param) for param in net.collect_params().values()} - {None}
-        if all(isinstance(trainer, Trainer) for trainer in trainers):
+
+    def __init__(self) -> None:
+        self._seen: WeakSet[Block] = WeakSet()
+        self._recorded: WeakSet[Block] = WeakSet()
+        #: The parameters whose arrays the program has asked for. A cast would replace those.
+        self._lent: WeakSet[Parameter] = WeakSet()
+        self._hold = patch_table.hold(*patch_table.lending(self._lent.add))
+
+    def __call__(self, net: Block) -> None:
+        recording = autograd.is_recording()
+        if net in (self._recorded if recording else self._seen) or not runtime.policy:
+            return
+        params = list(net.collect_params().values())
+        trainers = {trainer_of(param) for param in params} - {None}
+        by_hand = recording and not trainers and any(p.grad_req != "null" for p in params)
+        if net in self._seen:
+            if by_hand and not parameter_dtypes(params).isdisjoint(HALVES):
+                warn_once(
+                    "a model with 16-bit parameters is recorded without a Trainer, so it has no "
+                    "masters, and small updates by hand are lost. Use --opt-level O1."
+                )
+        elif by_hand or any(param in self._lent for param in params):
+            cause = "has no Trainer" if by_hand else "handed out their arrays before its first call"
+            warn_once(f"a model's parameters stay float32, as at O1, since it {cause}.")
+        elif all(isinstance(trainer, Trainer) for trainer in trainers):
             preparing.prepare(net, runtime.policy)
+        self._seen.add(net)
+        if recording:
+            self._recorded.add(net)
 
 
 def _report(hold: object) -> None:
@@ -70,7 +96,12 @@ def _summary() -> Iterator[str]:
     yield f"in {runtime.policy.dtype}: {_listed(tally.pop('', set())) or 'nothing'}"
     for why, ops in sorted(tally.items()):
         yield f"in float32, as {why}: {_listed(ops)}"
-    yield f"{steps.skipped} of {steps.steps} checked steps were skipped for a non-finite gradient"
+    if steps.steps:
+        yield (
+            f"{steps.skipped} of {steps.steps} checked steps were skipped for a non-finite gradient"
+        )
+    else:
+        yield "no step was checked for non-finite gradients: only a Gluon Trainer's are"
 
 
 def _listed(ops: set[str]) -> str:

@@ -24,7 +24,7 @@ from . import marks
 from .graph import Graph, Node, Role, Value
 
 FROM_INPUTS = "it computes from inputs and constants alone"
-FOLLOWS = "it is given float32"
+FOLLOWS = "its inputs are float32"
 _SCALES_THE_RESULT = "it applies a table to what leaves the model"
 _TAKES_A_SHAPE = "it takes only its shape from an activation"
 _LEAVES = "its result leaves the model"

@@ -101,7 +101,7 @@ def _takes(executor: Any) -> _Bound | None:
     if binding.is_monitored(executor):
         obstacle = "has a monitor, which is to see stock's layers,"
     elif bound.trains and policy.dtype == FLOAT16 and policy.loss_scale not in (None, 1):
-        obstacle = "trains, and has no loss scale as float16 would need,"
+        obstacle = "trains in float16, where it has no loss scale,"
     if obstacle:
         warn_once(f"a Module or executor that {obstacle} runs as stock's, in float32.")
         runtime.tally[f"its executor {obstacle.rstrip(',')}"].add("all")

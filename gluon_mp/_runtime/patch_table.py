@@ -135,6 +135,18 @@ def stock_amp(stand_ins: Mapping[str, Original]) -> list[Patch]:
     return [Patch(o, name, around(stand_ins[name])) for o in owners for name in STOCK_AMP_NAMES]
 
 
+def lending(note: Callable[[Parameter], None]) -> list[Patch]:
+    """For `gluon-mp run` at O2: calls `note` when code outside Blocks gets a parameter's arrays."""
+
+    def around(original: Original, param: Parameter, *args: Any, **kwargs: Any) -> Any:
+        arrays = original(param, *args, **kwargs)
+        if not runtime.thread.blocks:
+            note(param)
+        return arrays
+
+    return [Patch(Parameter, name, around) for name in ("data", "grad", "list_data", "list_grad")]
+
+
 def hold(*patches: Patch) -> Hold:
     runtime.markings = next(runtime.clock)
     return Hold(runtime.patches, patches)

@@ -133,3 +133,27 @@ print(sum(part.words.size for part in (master, *moments)) * 4 / 64**2)
 """
     flags = ["--opt-level", "O2", "--master", "compact", "--state-dtype", "int8"]
     assert python(script, *RUN, *flags, "program.py").stdout == "3.125\n"
+
+
+@pytest.mark.parametrize(
+    "start, step, cause",
+    [
+        (
+            "trainer = mx.gluon.Trainer(layer.collect_params(), 'sgd', {'learning_rate': 1e-4})\n"
+            "grads = [layer.weight.grad()]",
+            "mx.gluon.utils.clip_global_norm(grads, 1), trainer.step(1)",
+            "handed out their arrays",
+        ),
+        ("", "layer.weight.data()[:] -= 1e-6 * layer.weight.grad()", "has no Trainer"),
+    ],
+)
+def test_o2_leaves_weights_that_the_program_handles_itself_in_float32(python, start, step, cause):
+    script = f"""{LAYER}
+{start}
+with mx.autograd.record():
+    layer(mx.nd.full((1, 1), 100)).backward()
+{step}
+print(layer.weight.data().asnumpy().item())
+"""
+    done = python(script, *RUN, "--opt-level", "O2", "program.py")
+    assert float(done.stdout) == pytest.approx(1 / 3 - 1e-4, abs=1e-7) and cause in done.stderr
