@@ -278,8 +278,9 @@ MODES = {"eager": (False, False), "hybridized": (True, False), "layout": (True, 
 
 
 def row(name):
-    if len(FAMILIES[name][1]) == 5 and os.environ.get("MXNET_MKLDNN_ENABLED") != "0":
-        # With its oneDNN kernels, stock fp32 fails on most video models. MXNet reads this once.
+    # With its oneDNN kernels, stock fp32 fails on most video models, and on NASNet with AVX-512.
+    fails_on_stock = len(FAMILIES[name][1]) == 5 or name.startswith("nasnet")
+    if fails_on_stock and os.environ.get("MXNET_MKLDNN_ENABLED") != "0":  # MXNet reads this once
         env = {**os.environ, "MXNET_MKLDNN_ENABLED": "0", "MXNET_STORAGE_FALLBACK_LOG_VERBOSE": "0"}
         command = [sys.executable, "-m", "tests.families", name]
         return subprocess.check_output(command, env=env, text=True).splitlines()[-1]
