@@ -5,7 +5,7 @@
 Finished runs are kept and a stopped one is resumed, so the command can simply be repeated. Without
 --data-dir it trains nothing, and tabulates the runs that have finished. A precision is within seed
 noise if its mean differs from float32's by less than the range of float32's three seeds.
-Other flags, such as --num-epochs 2, go to each run.
+Other flags, such as --num-epochs 3, go to each run.
 """
 
 import argparse
@@ -19,7 +19,7 @@ WEIGHTS = "hf:timm/resnet18.tv_in1k"
 #: For each data set, the command and the score.
 TASKS = {
     "flowers5": (
-        "classify --input-size 160 --num-epochs 1 --lr 0.0003 --min-crop-area 0.5",
+        "classify --input-size 160 --num-epochs 2 --lr 0.0003 --min-crop-area 0.5",
         "val_top1",
     ),
     "camvid11": (
