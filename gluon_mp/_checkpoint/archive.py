@@ -17,6 +17,8 @@ VERSION = 2
 _READABLE = ("1", "2")
 File = str | os.PathLike[str]
 Tensors = dict[str, np.ndarray]
+#: safetensors 0.4.1 writes a broken header for metadata without any tensor.
+_FILLER = "filler"
 _WRITERS = {"states": "Trainer.save_states", "checkpoint": "gluon_mp.save_checkpoint"}
 
 
@@ -37,6 +39,7 @@ def plain(value: Any) -> Any:
 
 def write(path: File, kind: str, record: dict[str, Any], tensors: Tensors) -> None:
     text = json.dumps(record, default=plain)
+    tensors = tensors or {_FILLER: np.zeros(1, np.uint8)}
     metadata = {
         "format": f"gluon_mp.{kind}",
         "version": str(VERSION),
@@ -75,6 +78,7 @@ def read(path: File, kind: str) -> tuple[dict[str, Any], Tensors]:
     text = metadata.get("record", "")
     if metadata.get("crc32") != _checksum(text, tensors):
         raise ValueError("it is damaged (its checksum does not match); use an earlier copy")
+    tensors.pop(_FILLER, None)
     return json.loads(text), tensors
 
 

@@ -138,3 +138,8 @@ def is_sparse(param: Parameter) -> bool:
 def fresh_gradients(param: Parameter) -> list[nd.NDArray]:
     """The gradients that `backward` has written, and no step has used."""
     return [x.grad for x in param._data or () if param._grad and x._fresh_grad]
+
+
+def existing(params: Any, name: str) -> Parameter | None:
+    """What `params.get(name)` would find, in that ParameterDict or in the one that it shares."""
+    return params._get_impl(params.prefix + name)

@@ -11,6 +11,7 @@ from mxnet.gluon.utils import shape_is_known
 from .. import _dtypes
 from .._dtypes import BFLOAT16, FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of, invoke
+from .._mxnet.buffers import existing
 from .._warnings import warn_once
 from . import casts
 from .state import runtime
@@ -176,3 +177,11 @@ def show_values(original: Original, x: nd.NDArray) -> str:
     if dtype_of(x) != BFLOAT16:
         return original(x)
     return original(_converted(x, FLOAT32)).replace("<NDArray", f"<{BFLOAT16} NDArray")
+
+
+def retrieve(original: Original, params: Any, name: str, **settings: Any) -> Parameter:
+    """A new layer asks for float32 by default, also where it shares a parameter that was cast."""
+    shared = existing(params, name)
+    if shared is not None and _half_name(shared.dtype) and "dtype" in settings:
+        settings["dtype"] = None
+    return original(params, name, **settings)

@@ -97,6 +97,7 @@ MIXED = (
     Patch(Parameter, "_load_init", halves.load_init),
     Patch(Parameter, "_reduce", halves.reduce),
     Patch(Parameter, "zero_grad", halves.zero_grad),
+    Patch(ParameterDict, "get", halves.retrieve),
     Patch(ParameterDict, "zero_grad", halves.zero_grads),
     Patch(Parameter, "__repr__", halves.describe),
     Patch(Constant, "__repr__", halves.describe),

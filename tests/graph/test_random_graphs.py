@@ -134,6 +134,8 @@ def assert_same(actual, expected):
 def test_passes_preserve_outputs_and_gradients(recipe, also, mode, options):
     if mode == "eager":  # stock has no backward pass from an array that nothing was recorded for
         options["input_gradients"] = True
+        count = len(recipe) + 3  # and of two heads for one array, it takes only the last
+        also = sorted({i % count for i in also} - {2, count - 2, count - 1})
     net, x = build(recipe, also), inputs()
     with mock.patch.dict(os.environ, GLUON_MP_NATIVE="0"):
         expected = under_amp(net, x, "float16", **options)

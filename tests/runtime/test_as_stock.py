@@ -451,3 +451,11 @@ def test_a_gradient_that_is_attached_while_amp_is_off_is_followed():
     assert two_passes() == 1
     net[0].weight.data().attach_grad("add")
     assert two_passes() == 2 and trainer
+
+
+def test_a_new_layer_can_share_parameters_that_have_been_cast(dtype):
+    amp.init(dtype, opt_level="O2")
+    first = amp.prepare(nn.Dense(1, in_units=1, weight_initializer="ones"))
+    first.initialize()
+    second = nn.Dense(1, in_units=1, params=first.params)
+    assert second.weight is first.weight and second(nd.full((1, 1), 3)).asscalar() == 3
