@@ -76,6 +76,8 @@ def refusals(build, cpu):
         pytest.skip(f"needs binutils and the {build} build")
     command = ["objdump", "-d", "--no-show-raw-insn", "--no-addresses", path]
     listing = subprocess.check_output(command, text=True)
+    # GCC writes `rep bsf`, which any CPU runs, and objdump shows those bytes as `tzcnt`.
+    listing = listing.replace("tzcnt", "bsf")
     lines = set(re.findall(r"^\t([^#\n]+)", listing, re.MULTILINE))
     # Jumps name places and padding repeats its prefixes, so neither assembles again.
     source = [line for line in lines if not re.search(r"<|nop|^data16", line)]
