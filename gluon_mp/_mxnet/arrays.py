@@ -58,10 +58,7 @@ def call_operator(
     is_numpy: bool,
     returns_list: bool,
 ) -> Any:
-    """What stock's `_imperative_invoke` does, with an operator's settings encoded only once.
-
-    That saves a small operator about what our look at it costs.
-    """
+    """What stock's `_imperative_invoke` does, with an operator's settings encoded only once."""
     if out is not None:
         return _imperative_invoke(handle, inputs, list(keys), values, out, is_numpy, returns_list)
     count, results, stypes = ctypes.c_int(), _Handles(), _Codes()

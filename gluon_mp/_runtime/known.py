@@ -1,7 +1,7 @@
 """What is known of a graph's inputs, and of Parameters' arrays most of all.
 
-Only what cannot change is remembered: an array's dtype, shape and device. Its place in autograd's
-graph is read from MXNet at each use, unless it is a leaf and MXNet has marked no array since.
+An array's dtype, shape and device cannot change. Its other facts are found again whenever its
+`grad_req`, `runtime.revision` or `runtime.markings` has, and at each recorded use if it is no leaf.
 """
 
 import functools

@@ -78,13 +78,22 @@ def test_a_family_keeps_to_the_limits(family):
             assert shapes == symbol.infer_shape(data=shape)[1]
 
 
-def all_bytes(graph):
-    measures, moving = measure(graph), set()
-    for node in graph.nodes:
+def bytes_of(graph, nodes, counts_idle_casts):
+    """Of the results of those `nodes` that depend on the data."""
+    measures, moving, total = measure(graph), set(), 0
+    for node in nodes:
         if node.name == "data" or any(value.node in moving for value in node.inputs):
             moving.add(node)
-    found = [measures[value] for node in moving for value in node.results]
-    return sum(math.prod(shape) * np.dtype(dtype).itemsize for dtype, shape in found)
+            for slot, value in enumerate(node.results):
+                dtype, shape = measures[value]
+                is_cast = node.op in ("amp_cast", "amp_multicast")
+                if counts_idle_casts or not (is_cast and measures[node.inputs[slot]][0] == dtype):
+                    total += math.prod(shape) * np.dtype(dtype).itemsize
+    return total
+
+
+def all_bytes(graph):
+    return bytes_of(graph, graph.nodes, counts_idle_casts=True)
 
 
 def hidden_bytes(graph):
@@ -95,16 +104,7 @@ def hidden_bytes(graph):
     products = [node for node in graph.nodes if node.op in PRODUCTS]
     read_by_products = walk(value for node in products for value in node.inputs)
     hidden = walk(Value(node) for node in read_by_products if node.op in PRODUCTS)
-    measures, moving, total = measure(graph), set(), 0
-    for node in hidden:
-        if node.name == "data" or any(value.node in moving for value in node.inputs):
-            moving.add(node)
-            for slot, value in enumerate(node.results):
-                dtype, shape = measures[value]
-                is_cast = node.op in ("amp_cast", "amp_multicast")
-                if not (is_cast and measures[node.inputs[slot]][0] == dtype):
-                    total += math.prod(shape) * np.dtype(dtype).itemsize
-    return total
+    return bytes_of(graph, hidden, counts_idle_casts=False)
 
 
 @pytest.mark.parametrize(
