@@ -32,6 +32,8 @@ from .templates import Shape, Template, template_of
 
 #: A product of fewer multiplications gains less than a launch costs, and runs as stock's.
 SMALLEST_PRODUCT = 1 << 21
+#: These are taken at any size. For each shape stock would compile kernels, and keep them for ever.
+_CONVOLUTIONS = ("Convolution", "Deconvolution")
 _TOO_SMALL = "it is an eager product too small to gain"
 #: Operators that need a look even when all their inputs are float32.
 _NOTABLE = {"Custom", *PRODUCTS, *LOSS_HEADS, *(op for op in KINDS if KINDS[op] is Kind.UNTOUCHED)}
@@ -173,6 +175,8 @@ def _gains(call: Call) -> bool:
 
 @functools.lru_cache(1024)
 def _is_small(op: str, attrs: Any, shapes: tuple[Shape, ...], smallest: int) -> bool:
+    if op in _CONVOLUTIONS:
+        return False
     product = _product(op, attrs, len(shapes))
     return product is None or product.multiplications(shapes) < smallest
 

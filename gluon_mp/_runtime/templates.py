@@ -76,10 +76,7 @@ class Template:
         results = self.result_shapes(shapes, (FLOAT32,) * len(shapes))
         if results is None:
             return 0
-        first, second, result = map(math.prod, (shapes[0], shapes[1], results[0]))
-        if "kernel" in self.nodes[-1].get("attrs", {}):
-            return max(first, result) * second / max(shapes[1][:2])
-        return math.sqrt(first * second * result)
+        return math.sqrt(math.prod([*shapes[0], *shapes[1], *results[0]]))
 
     @functools.cached_property
     def alone(self) -> Model:

@@ -111,6 +111,15 @@ def test_a_small_eager_product_runs_as_stocks_and_a_large_one_does_not(dtype):
     ]
 
 
+@pytest.mark.real_sizes
+@pytest.mark.parametrize("kind", [nn.Conv2D, nn.Conv2DTranspose])
+def test_the_smallest_eager_convolution_is_kept_from_stock(kind, dtype):
+    layer = kind(1, 1, in_channels=1, weight_initializer="ones")
+    layer.initialize()
+    amp.init(dtype)
+    assert layer(nd.full((1, 1, 1, 1), 1 + 2**-12)).asscalar() == 1
+
+
 def test_a_setting_that_changes_at_every_call_stops_being_compiled(dtype):
     net = Model(lambda F, x, layer: layer(x) * factor, ones())
     amp.init(dtype)
