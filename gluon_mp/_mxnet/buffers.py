@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,6 +14,10 @@ from mxnet.gluon import Constant, Parameter
 
 from .. import _dtypes
 from .arrays import address_of, dtype_of
+
+_LIBC = ctypes.CDLL(None)
+#: A smaller gradient is not worth a wait and a call to the kernel.
+_FEWEST_RELEASED = 1 << 16
 
 
 def classic(arrays: list[nd.NDArray]) -> list[nd.NDArray]:
@@ -129,6 +134,19 @@ def host_view(array: nd.NDArray) -> np.ndarray:
     # NumPy keeps `memory` alive, and that the array.
     vars(memory)["owner"] = array
     return np.frombuffer(memory, dtype).reshape(array.shape)
+
+
+def release_new_gradients(param: Parameter) -> None:
+    """Gives the kernel back the pages of gradients that have just been zeroed. They still read as
+    zeros, and take memory again only once they are written, so a model that serves saves it."""
+    for array in param._grad or ():
+        is_plain = array.stype == "default" and array.context.device_type == "cpu"
+        if is_plain and array.size >= _FEWEST_RELEASED and dtype_of(array) in _dtypes.FLOATS:
+            values = host_view(array)
+            skip = -values.ctypes.data % mmap.PAGESIZE
+            start = ctypes.c_void_p(values.ctypes.data + skip)
+            length = (values.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
+            _LIBC.madvise(start, ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
 def is_sparse(param: Parameter) -> bool:

@@ -11,7 +11,7 @@ from mxnet.gluon.utils import shape_is_known
 from .. import _dtypes
 from .._dtypes import BFLOAT16, FLOAT32, HALVES
 from .._mxnet.arrays import dtype_of, invoke
-from .._mxnet.buffers import existing
+from .._mxnet.buffers import existing, release_new_gradients
 from .._warnings import warn_once
 from . import casts
 from .state import runtime
@@ -95,11 +95,12 @@ def init_impl(original: Original, param: Parameter, data: nd.NDArray, ctx_list: 
 def init_grad(original: Original, param: Parameter) -> None:
     if param.grad_req == "null" or dtype_of(param._data[0]) != BFLOAT16:
         original(param)
-        return
-    # Unlike mx.np.zeros, this works for both kinds of array.
-    with autograd.pause():
-        param._grad = [_zeroed(x.copy()) for x in param._data]
-    autograd.mark_variables(param._data, param._grad, param.grad_req)
+    else:
+        # Unlike mx.np.zeros, this works for both kinds of array.
+        with autograd.pause():
+            param._grad = [_zeroed(x.copy()) for x in param._data]
+        autograd.mark_variables(param._data, param._grad, param.grad_req)
+    release_new_gradients(param)
 
 
 def load_init(

@@ -235,3 +235,18 @@ def test_a_gradient_penalty_needs_casting_off_and_says_so(dtype):
         np.testing.assert_array_equal(penalty(), expected)
     with pytest.raises(mx.MXNetError, match=r"amp.autocast\(False\)"):
         penalty()
+
+
+@pytest.mark.parametrize("stored_as", ["float32", "float16", "bfloat16"])
+def test_a_large_gradient_starts_as_zeros_and_can_be_added_to(stored_as):
+    amp.init("bfloat16")
+    layer = gluon_mp.cast(nn.Dense(301, in_units=257, weight_initializer="ones"), stored_as)
+    layer.collect_params().setattr("grad_req", "add")
+    layer.initialize()
+    assert not floats(layer.weight.grad()).any()
+    for _ in range(2):
+        with autograd.record():
+            y = layer(nd.ones((3, 257)))
+        y.backward()
+    assert (floats(layer.weight.grad()) == 6).all()
+    assert (floats(layer.weight.data()) == 1).all()
