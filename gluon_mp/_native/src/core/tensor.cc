@@ -5,14 +5,6 @@
 namespace gmp {
 namespace {
 
-template <class T>
-GMP_INLINE void widen(const T* from, i64 n, float* to) {
-  if (n < kLanes) return store_part(to, load_part(from, n), n);
-#pragma GCC unroll 4
-  for (i64 i = 0; i + kLanes < n; i += kLanes) store(to + i, load(from + i));
-  store(to + n - kLanes, load(from + n - kLanes));
-}
-
 template <bool Add, class T>
 GMP_INLINE void narrow(const float* from, i64 n, T* to) {
   i64 i = 0;
@@ -30,6 +22,28 @@ constexpr i64 kRowsAhead = 8;
 template <class T>
 GMP_INLINE void prefetch(const T* row, i64 n) {
   for (i64 i = 0; i < std::min<i64>(n, 256); i += 64 / sizeof(T)) __builtin_prefetch(row + i);
+}
+
+template <class T>
+void widen(const T* from, i64 stride, i64 rows, i64 n, float* to, i64 to_stride) {
+  constexpr i64 kRun = 32;
+  const i64 whole = n & -kRun, distance = n < stride && n <= 512 ? kRowsAhead * stride : 0;
+  for (; rows > 0; --rows, from += stride, to += to_stride) {
+    const T* ahead = rows > kRowsAhead ? from + distance : from;
+    i64 i = 0;
+    for (; i < whole; i += kRun) {
+      prefetch(ahead + i, kRun);
+#pragma GCC unroll 4
+      for (i64 j = i; j < i + kRun; j += kLanes) store(to + j, load(from + j));
+    }
+    if (i == n) continue;
+    __builtin_prefetch(ahead + i);
+    for (; i + kLanes < n; i += kLanes) store(to + i, load(from + i));
+    if (n < kLanes)
+      store_part(to, load_part(from, n), n);
+    else
+      store(to + n - kLanes, load(from + n - kLanes));
+  }
 }
 
 }  // namespace
@@ -71,11 +85,7 @@ void Tensor::read(i64 offset, i64 n, float* out) const { read_rows(offset, 0, 1,
 
 void Tensor::read_rows(i64 offset, i64 stride, i64 rows, i64 n, float* out, i64 out_stride) const {
   with_type(dtype, [&](auto tag) {
-    const auto* from = as<decltype(tag)>() + offset;
-    for (i64 row = 0; row < rows; ++row, from += stride) {
-      if (row + kRowsAhead < rows && stride > n) prefetch(from + kRowsAhead * stride, n);
-      widen(from, n, out + row * out_stride);
-    }
+    widen(as<decltype(tag)>() + offset, stride, rows, n, out, out_stride);
   });
 }
 

@@ -24,6 +24,14 @@ struct TileProduct {
   void descend(i64 rows) { a.values += rows * a.row_stride, c += rows * c_stride; }
 };
 
+// Hides where a pointer came from. The compiler would else keep a register, or a slot of the stack,
+// for each address that follows from it.
+template <class T>
+GMP_INLINE T* opaque(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 template <int Rows, int Vectors>
 struct Tile {
   Vec sums[Rows][Vectors];
@@ -39,9 +47,9 @@ struct Tile {
   // Each term makes a sum into step(sum, a's value, b's vector).
   template <class Step>
   GMP_INLINE void sum(TileProduct& p, Step step) {
-    const i64 row_stride = p.a.row_stride, column_stride = p.a.column_stride, b_stride = p.b_stride;
     const float *column = p.a.values, *b = p.b;
-    const auto add_term = [&]() GMP_LAMBDA {
+    const i64 b_stride = p.b_stride, row_stride = p.a.row_stride, column_stride = p.a.column_stride;
+    const auto add_term = [&](i64 row_stride, i64 column_stride) GMP_LAMBDA {
       each([&](int r, int v, Vec& sum) GMP_LAMBDA {
         sum = step(sum, read<float>(column + r * row_stride), load(b + v * kLanes));
       });
@@ -53,22 +61,33 @@ struct Tile {
     const i64 paced = kLanes > 8 ? std::min(last - line, p.k) : 0;
     for (; line < last - paced; ++line) __builtin_prefetch(*line, 0, 2);
     if (kLanes == 8)
-      each([&](int r, int v, Vec&) GMP_LAMBDA {
-        if (!v) __builtin_prefetch(p.c + r * p.c_stride);
+      each_place(p, [](int v, Vec&, float* c) GMP_LAMBDA {
+        if (!v) __builtin_prefetch(c);
       });
     each([](int, int, Vec& sum) GMP_LAMBDA { sum = Vec{}; });
     if (kLanes > 8)
-      for (; line < last; ++line) __builtin_prefetch(*line, 0, 2), add_term();
-#pragma GCC unroll 2
-    for (i64 k = p.k - paced; k > 0; --k) add_term();
-    if (p.add)
-      each([c = p.c, stride = p.c_stride](int r, int v, Vec& sum)
-               GMP_LAMBDA { sum += load(c + r * stride + v * kLanes); });
+      for (; line < last; ++line)
+        __builtin_prefetch(*line, 0, 2), add_term(row_stride, column_stride);
+    const auto add_rest = [&](i64 row_stride, i64 column_stride) GMP_LAMBDA {
+#pragma GCC unroll 4
+      for (i64 k = p.k - paced; k > 0; --k) add_term(row_stride, column_stride);
+    };
+    column_stride == 1 ? add_rest(row_stride, 1) : add_rest(1, column_stride);
+    if (p.add) each_place(p, [](int, Vec& sum, float* c) GMP_LAMBDA { sum += load(c); });
   }
 
   GMP_INLINE void keep(const TileProduct& p) {
-    each([c = p.c, stride = p.c_stride](int r, int v, Vec& sum)
-             GMP_LAMBDA { store(c + r * stride + v * kLanes, sum); });
+    each_place(p, [](int, Vec& sum, float* c) GMP_LAMBDA { store(c, sum); });
+  }
+
+  // Calls f(vector, sum, its place in c).
+  template <class F>
+  GMP_INLINE void each_place(const TileProduct& p, F&& f) {
+    float* c = p.c;
+    each([&, stride = p.c_stride](int r, int v, Vec& sum) GMP_LAMBDA {
+      if (!v) c = opaque(r ? c + stride : c);
+      f(v, sum, c + v * kLanes);
+    });
   }
 };
 
