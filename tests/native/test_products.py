@@ -83,6 +83,8 @@ CASES = {
     "transposed, winograd": (lambda: nn.Conv2DTranspose(40, 3, padding=1), (2, 32, 16, 16)),
     "dense": (lambda: nn.Dense(29), (5, 3, 7)),
     "dense, deep": (lambda: nn.Dense(7, use_bias=False), (3, 5000)),
+    "dense, deep, many rows": (lambda: nn.Dense(7, use_bias=False), (19, 5000)),
+    "dense, one row": (lambda: nn.Dense(1001, activation="relu"), (1, 203)),
     "dense, last axis": (lambda: nn.Dense(70, flatten=False), (9, 31, 45)),
     "dense, ReLU": (lambda: nn.Dense(33, activation="relu"), (17, 9)),
     "convolution, ReLU": (lambda: nn.Conv2D(11, 3, activation="relu"), (2, 4, 6, 6)),
@@ -201,6 +203,19 @@ def test_matrix_products(op, leading, transpose_a, transpose_b, dtype, engine):
     turns = {"transpose_a": transpose_a, "transpose_b": transpose_b}
     net = Model(lambda F, x, y: getattr(F, op)(half(F, x), half(F, y), **turns))
     check(net, [leading + a, leading + b], dtype, roundings=1)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4])
+@pytest.mark.parametrize("columns, terms", [(1, 64), (6, 65), (67, 95), (130, 1000)])
+def test_few_rows_are_multiplied_as_dot_products(rows, columns, terms, dtype, monkeypatch):
+    monkeypatch.delenv("GLUON_MP_ENGINE", raising=False)
+    a, b = exact((3, rows, terms)), exact((3, columns, terms), 1)
+    expected = np.einsum("bik,bjk->bij", a.asnumpy().astype("float64"), b.asnumpy())
+    net = Model(lambda F, x, y: F.batch_dot(half(F, x), half(F, y), transpose_b=True))
+    with program.timed_layers() as timings:
+        actual = under_amp(net, [a, b], dtype)["output 0"]
+    assert "dots" in {run.kernel for runs in timings.values() for run in runs}
+    assert error(actual, expected) < 2e-6
 
 
 def test_a_batch_of_long_transposed_products(dtype, engine):

@@ -59,6 +59,10 @@ const char* matmul(ProductShape shape, const Matrices& a, const Matrices& b, con
                    const Epilogue& epilogue) {
   const auto [batch, m, n, k] = shape;
   const Choice choice = choose(a.tensor.dtype);
+  if (!choice.forced && batch * m * n > 0 && dots_pay(shape, a, b, choice.arithmetic)) {
+    dots(shape, a.tensor, b.tensor, c, epilogue);
+    return "dots";
+  }
   if (choice.is_onednn && batch * m * n * k > 0 &&
       onednn_matmul(shape, a, b, c, epilogue, choice.arithmetic, choice.forced))
     return choice.arithmetic == kBF16 ? "onednn-bf16" : "onednn-fp32";

@@ -67,6 +67,10 @@ int own_arithmetic(int dtype);
 // The engines behind the two functions above. They compute in `arithmetic`, bfloat16 or fp32.
 std::unique_ptr<Convolver> gathering_convolver(const ConvShape& shape, int dtype, int arithmetic,
                                                Use use);
+// For few rows of `a` and a transposed `b`. It computes in fp32 on every CPU.
+bool dots_pay(ProductShape shape, const Matrices& a, const Matrices& b, int arithmetic);
+void dots(ProductShape shape, const Tensor& a, const Tensor& b, const Tensor& c,
+          const Epilogue& epilogue);
 // These return null or false where oneDNN has no kernel for the case, or only its reference one,
 // unless `any_kernel`.
 std::unique_ptr<Convolver> onednn_convolver(const ConvShape& shape, int dtype, int arithmetic,
