@@ -128,7 +128,7 @@ struct PairedTiles {
   static void run(PairedTiles& self, i64 count) {
     for (; count > 0; --count) {
       Tile<Rows, Vectors> tile;
-      tile.sum(self.product, [](Vec sum, float a, Vec b) GMP_LAMBDA {
+      tile.sum(self.product, !self.finisher, [](Vec sum, float a, Vec b) GMP_LAMBDA {
         return _mm512_dpbf16_ps(sum, __m512bh(b), __m512bh(_mm512_set1_ps(a)));
       });
       self.finisher ? self.finisher->finish(tile) : tile.keep(self.product);

@@ -33,6 +33,7 @@ struct StripSums {
 // fp32, on blocks that are widened as they are read.
 class Widened {
  public:
+  static constexpr bool kWritesEachTile = false;
   static BlockSize largest(bool) {
     if (cache_bytes() >= 1 << 20) return {480, 256, 128};
     return BlockSize{240, 512, 160}.fitted(512 << 10);
@@ -53,6 +54,7 @@ class Widened {
 // Each such pair takes the place of one float, and a last, odd term is paired with zero.
 class Paired {
  public:
+  static constexpr bool kWritesEachTile = true;
   static BlockSize largest(bool left_is_transposed) {
     const BlockSize wide{512, 512, 256}, deep{240, 512, 1152};
     return (left_is_transposed ? wide : deep).fitted(1 << 20);

@@ -95,6 +95,14 @@ class Product {
     return {s.c.batch, row, rows, s.c.column + at, std::min(kStrip, s.c.columns - at)};
   }
   static Block right_of(const Step& s, i64 at) { return strip_of(s, at, s.term, s.terms); }
+  static Block result_of(const Step& s, i64 at) { return strip_of(s, at, s.c.row, s.c.rows); }
+
+  bool writes(const Step& step) const { return step.is_last && !partial_; }
+  void list_result(const Located& c, Lines& lines) const {
+    c.list(lines);
+    const Tensor& addend = epilogue_.addend;
+    if (addend && addend.data != c_.tensor.data) c.list(lines, addend);
+  }
 
   std::optional<Step> after(const Step& step, Tasks& tasks, i64 thread) const {
     if (!step.is_last) return split_.after(step);
@@ -105,7 +113,7 @@ class Product {
   // Does a task, and those that follow it in the thread's own stretch.
   void work(i64 task, Tasks& tasks, i64 thread) const {
     Arithmetic arithmetic(split_.size(), blocks_[thread]);
-    Located a{a_}, b{b_}, c{c_};
+    Located a{a_}, b{b_}, c{c_}, next_c{c_};
     Lines next_block, ahead;
     std::optional<Step> next = split_.step(task);
     a.locate(left_of(*next)), b.locate(right_of(*next, 0));
@@ -114,25 +122,25 @@ class Product {
       arithmetic.read_left(a);
       next_block.clear();
       if ((next = after(step, tasks, thread))) a.locate(left_of(*next)), a.list(next_block);
-      const bool writes = step.is_last && !partial_;
       const i64 strips = ceil_div(step.c.columns, kStrip);
       for (i64 strip = 0, at = 0; strip < strips; ++strip, at += kStrip) {
-        const Block out = strip_of(step, at, step.c.row, step.c.rows);
+        const Block out = result_of(step, at);
         arithmetic.read_right(b);
         ahead.clear();
         if (strip + 1 < strips || next) {
-          b.locate(strip + 1 < strips ? right_of(step, at + kStrip) : right_of(*next, 0));
-          b.list(ahead);
+          const Step& coming = strip + 1 < strips ? step : *next;
+          const i64 coming_at = strip + 1 < strips ? at + kStrip : 0;
+          // Tiles that write their own results need those places before their strip begins.
+          if (Arithmetic::kWritesEachTile && writes(coming))
+            next_c.locate(result_of(coming, coming_at)), list_result(next_c, ahead);
+          b.locate(right_of(coming, coming_at)), b.list(ahead);
         }
         ahead.add(next_block.part(strip, strips));
-        if (writes) {
-          c.locate(out), c.list(ahead);
-          const Tensor& addend = epilogue_.addend;
-          if (addend && addend.data != c_.tensor.data) c.list(ahead, addend);
-        }
+        if (writes(step)) c.locate(out);
+        if (writes(step) && !Arithmetic::kWritesEachTile) list_result(c, ahead);
         float* sums = sums_[partial_ ? step.task : thread] + (passes_ ? 0 : at);
         arithmetic.multiply(out.rows, out.columns, step.terms,
-                            {sums, stride_, !step.is_first, writes ? &c : nullptr, epilogue_},
+                            {sums, stride_, !step.is_first, writes(step) ? &c : nullptr, epilogue_},
                             ahead.part());
       }
     }

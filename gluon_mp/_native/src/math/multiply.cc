@@ -16,7 +16,7 @@ struct FloatTiles {
   static void run(FloatTiles& self, i64 count) {
     for (; count > 0; --count) {
       Tile<Rows, Vectors> tile;
-      tile.sum(self.product, [](Vec sum, float a, Vec b) GMP_LAMBDA { return sum + a * b; });
+      tile.sum(self.product, true, [](Vec sum, float a, Vec b) GMP_LAMBDA { return sum + a * b; });
       tile.keep(self.product);
       self.product.descend(Rows);
     }
@@ -37,10 +37,19 @@ const char** Lines::room_for(size_t count) {
 
 void Lines::add(const void* first, i64 bytes, i64 rows, i64 stride) {
   if (stride < bytes + kLine) bytes += (rows - 1) * stride, rows = 1;
-  const char** next = room_for(rows * (bytes / kLine + 2));
-  for (uintptr_t row = uintptr_t(first); rows > 0; --rows, row += stride)
-    for (uintptr_t at = row & -kLine; at < row + bytes; at += kLine)
-      *next++ = reinterpret_cast<const char*>(at);
+  using Addresses = uintptr_t __attribute__((vector_size(sizeof(Vec))));
+  constexpr i64 kAtOnce = sizeof(Addresses) / sizeof(uintptr_t);
+  Addresses steps;
+  for (i64 i = 0; i < kAtOnce; ++i) steps[i] = i * kLine;
+  const char** next = room_for(rows * (bytes / kLine + 2) + kAtOnce);
+  for (uintptr_t row = uintptr_t(first); rows > 0; --rows, row += stride) {
+    const i64 count = (row % kLine + bytes + kLine - 1) / kLine;
+    for (i64 i = 0; i < count; i += kAtOnce) {
+      const Addresses some = steps + (row + i * kLine);
+      std::memcpy(next + i, &some, sizeof some);
+    }
+    next += count;
+  }
   size_ = next - lines_.data();
 }
 

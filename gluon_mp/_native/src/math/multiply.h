@@ -39,6 +39,7 @@ class Lines {
   size_t size_ = 0;
 };
 
+// One of its strides is 1.
 struct StridedMatrix {
   const float* values;
   i64 row_stride, column_stride;

@@ -25,7 +25,7 @@ class Panels {
   void pack(Source from, Part part) const;
 
   // An m x k left operand as `multiply` takes it: `a` itself, or bfloat16 pairs in `memory`, which
-  // has room for `left_floats(m, k)`. One of a's strides is 1.
+  // has room for `left_floats(m, k)`.
   StridedMatrix left(StridedMatrix a, i64 m, i64 k, float* memory) const;
   i64 left_floats(i64 m, i64 k) const;
 

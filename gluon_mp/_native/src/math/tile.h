@@ -44,9 +44,9 @@ struct Tile {
       f(i / Vectors, i % Vectors, sums[i / Vectors][i % Vectors]);
   }
 
-  // Each term makes a sum into step(sum, a's value, b's vector).
+  // Each term makes a sum into step(sum, a's value, b's vector). `keeps` says that `keep` follows.
   template <class Step>
-  GMP_INLINE void sum(TileProduct& p, Step step) {
+  GMP_INLINE void sum(TileProduct& p, bool keeps, Step step) {
     const float *column = p.a.values, *b = p.b;
     const i64 b_stride = p.b_stride, row_stride = p.a.row_stride, column_stride = p.a.column_stride;
     const auto add_term = [&](i64 row_stride, i64 column_stride) GMP_LAMBDA {
@@ -57,20 +57,27 @@ struct Tile {
     };
     const char* const* line = p.ahead.begin;
     const char* const* const last = p.ahead.begin += std::min(p.lines_per_tile, p.ahead.end - line);
-    // A wide tile's term takes long enough for a request to memory to go with each.
-    const i64 paced = kLanes > 8 ? std::min(last - line, p.k) : 0;
+    // A wide tile's term takes long enough for a request to memory to go with each: first for the
+    // tile's own place in c, and then for what lies ahead.
+    const i64 own = kLanes > 8 && (keeps || p.add) ? std::min<i64>(Rows * Vectors, p.k) : 0;
+    const i64 paced = kLanes > 8 ? std::min(last - line, p.k - own) : 0;
     for (; line < last - paced; ++line) __builtin_prefetch(*line, 0, 2);
     if (kLanes == 8)
       each_place(p, [](int v, Vec&, float* c) GMP_LAMBDA {
         if (!v) __builtin_prefetch(c);
       });
     each([](int, int, Vec& sum) GMP_LAMBDA { sum = Vec{}; });
-    if (kLanes > 8)
+    if (kLanes > 8) {
+      for (size_t i = 0; i < size_t(own); ++i) {
+        __builtin_prefetch(p.c + i / Vectors * p.c_stride + i % Vectors * kLanes);
+        add_term(row_stride, column_stride);
+      }
       for (; line < last; ++line)
         __builtin_prefetch(*line, 0, 2), add_term(row_stride, column_stride);
+    }
     const auto add_rest = [&](i64 row_stride, i64 column_stride) GMP_LAMBDA {
 #pragma GCC unroll 4
-      for (i64 k = p.k - paced; k > 0; --k) add_term(row_stride, column_stride);
+      for (i64 k = p.k - own - paced; k > 0; --k) add_term(row_stride, column_stride);
     };
     column_stride == 1 ? add_rest(row_stride, 1) : add_rest(1, column_stride);
     if (p.add) each_place(p, [](int, Vec& sum, float* c) GMP_LAMBDA { sum += load(c); });
