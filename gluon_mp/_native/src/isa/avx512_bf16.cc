@@ -155,8 +155,8 @@ i64 Paired::floats(BlockSize size) {
 
 Paired::Paired(BlockSize size, float* memory)
     : left_memory_(memory),
-      right_(left_memory_ + block_floats(size.rows, size.depth)),
-      gathered_(right_ + block_floats(kStrip, size.depth)),
+      right_memory_(left_memory_ + block_floats(size.rows, size.depth)),
+      gathered_(right_memory_ + block_floats(kStrip, size.depth)),
       row_offsets_(size.rows) {}
 
 void Paired::read_left(const Located& a) {
@@ -173,7 +173,10 @@ void Paired::read_left(const Located& a) {
 }
 
 void Paired::read_right(const Located& b) {
-  (b.operand.transposed ? pair_columns : pair_rows)(viewed(b, gathered_), right_, kStrip);
+  const HalfBlock block = viewed(b, gathered_);
+  right_ = b.operand.is_in_strips ? reinterpret_cast<const float*>(block.values) : right_memory_;
+  if (!b.operand.is_in_strips)
+    (b.operand.transposed ? pair_columns : pair_rows)(block, right_memory_, kStrip);
 }
 
 void Paired::multiply(i64 m, i64 n, i64 k, const StripSums& sums, Lines::Range ahead) {

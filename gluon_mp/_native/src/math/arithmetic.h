@@ -67,8 +67,9 @@ class Paired {
   void multiply(i64 m, i64 n, i64 k, const StripSums& sums, Lines::Range ahead);
 
  private:
-  float *left_memory_, *right_, *gathered_;
+  float *left_memory_, *right_memory_, *gathered_;
   StridedMatrix left_{};
+  const float* right_ = nullptr;
   Shape row_offsets_;
 };
 

@@ -1,7 +1,9 @@
 // Convolution as a matrix product whose rows are gathered from the image as they are needed.
 #include <utility>
 
+#include "core/parallel.h"
 #include "math/gemm.h"
+#include "math/panels.h"
 #include "math/windows.h"
 
 namespace gmp {
@@ -72,14 +74,20 @@ class GatheringConvolver : public Convolver {
         dtype_(dtype),
         arithmetic_(arithmetic),
         winograd_(winograd_pays(shape, arithmetic)),
-        serves_(use == Use::kForwardOnly && arithmetic == kF32) {}
+        serves_(use == Use::kForwardOnly && arithmetic == kF32),
+        has_strips_(use == Use::kForwardOnly && arithmetic == kBF16 && !winograd_ &&
+                    shape.groups == 1 && shape.out_channels >= kTileColumns &&
+                    Windows::forward(shape).coverage() == 1) {}
 
   const char* name() const override {
     return s_.is_depthwise() ? "depthwise" : winograd_ ? "winograd" : gemm_name(arithmetic_);
   }
-  std::string layout() const override { return is_matrix() ? "plain" : "gathering"; }
+  std::string layout() const override {
+    return has_strips_ ? "strips" : is_matrix() ? "plain" : "gathering";
+  }
 
   Tensor pack(const Tensor& weight) const override {
+    if (has_strips_) return strips(weight);
     if (is_matrix()) return converted(weight, dtype_);
     // Rows that are a power of two apart would evict each other from the caches.
     const i64 length = s_.out_channels + (s_.out_channels % 256 || s_.is_depthwise() ? 0 : 32);
@@ -95,7 +103,9 @@ class GatheringConvolver : public Convolver {
     for (const Windows& windows : Windows::forward(s_).without_padding())
       gemm({s_.groups, windows.count(), s_.group_out(), windows.terms(s_.group_in())},
            windows_of(windows, x, s_.group_in()),
-           is_matrix() ? matrix(packed).t() : by_tap_and_input(windows, packed),
+           has_strips_   ? in_strips(packed)
+           : is_matrix() ? matrix(packed).t()
+                         : by_tap_and_input(windows, packed),
            scatter(windows, y, s_.group_out()), epilogue, arithmetic_);
   }
 
@@ -146,6 +156,21 @@ class GatheringConvolver : public Convolver {
   bool is_matrix() const { return s_.taps() == 1 && !s_.is_depthwise() && !serves_; }
   Operand matrix(const Tensor& weight) const {
     return strided(weight, {s_.group_out() * depth(), depth()});
+  }
+  // With bfloat16 arithmetic, a model that only serves keeps the weight as the tiles read it.
+  Tensor strips(const Tensor& weight) const {
+    const i64 outputs = s_.out_channels, taps = s_.taps();
+    const Tensor by_tap = taps == 1 ? weight : Tensor::empty({outputs, depth()}, dtype_);
+    if (taps > 1)
+      transpose(weight, {depth(), taps}, {by_tap}, {depth(), s_.in_channels}, outputs,
+                s_.in_channels, taps);
+    const Panels panels(depth(), outputs, dtype_);
+    parallel_tasks(ceil_div(outputs, kTileColumns), [&](i64 strip, i64) {
+      const i64 column = strip * kTileColumns;
+      panels.pack({by_tap, 0, depth(), true},
+                  {depth(), column, std::min(kTileColumns, outputs - column)});
+    });
+    return panels.values();
   }
   // The weight, with a row for each of the windows' taps and each input channel.
   Operand by_tap_and_input(const Windows& windows, const Tensor& weight) const {
@@ -215,7 +240,7 @@ class GatheringConvolver : public Convolver {
 
   ConvShape s_;
   int dtype_, arithmetic_;
-  bool winograd_, serves_;
+  bool winograd_, serves_, has_strips_;
 };
 
 }  // namespace

@@ -59,7 +59,8 @@ class Split {
   i64 rows, columns, depth, layers = 1;
 
  private:
-  i64 first_term(i64 layer) const { return s_.k * layer / layers; }
+  // No cut parts a pair of terms.
+  i64 first_term(i64 layer) const { return std::min(s_.k, round_up(s_.k * layer / layers, 2)); }
 
   ProductShape s_;
   i64 down_, across_;
@@ -168,6 +169,14 @@ class Product {
 };
 
 }  // namespace
+
+Operand in_strips(const Tensor& panels) {
+  const auto locate = [terms = panels.shape[0]](const Block& b, Pieces& pieces) {
+    const i64 within = b.column % kStrip, start = (b.column - within) * terms + b.row * kStrip;
+    pieces.push_back({0, b.rows, 0, kStrip, start + 2 * within, kStrip});
+  };
+  return {panels, locate, false, true};
+}
 
 void gemm(ProductShape shape, const Operand& a, const Operand& b, const Operand& c,
           const Epilogue& epilogue, [[maybe_unused]] int arithmetic) {

@@ -24,6 +24,7 @@ struct Operand {
   const Tensor& tensor;
   std::function<void(const Block&, Pieces&)> locate;  // appends the block's pieces
   bool transposed = false;
+  bool is_in_strips = false;  // see `in_strips`
 
   Operand t() const { return {tensor, locate, !transposed}; }
 };

@@ -11,6 +11,7 @@ class Panels {
   // Room for a matrix of `terms` x `columns`, whose values will be rounded to `dtype`.
   Panels(i64 terms, i64 columns, int dtype);
   const char* kernel() const { return is_paired_ ? "panels-bf16" : "panels"; }
+  const Tensor& values() const { return values_; }
 
   // A matrix in a tensor of any dtype, stored as it is or transposed.
   struct Source {

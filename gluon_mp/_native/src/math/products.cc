@@ -17,12 +17,12 @@ struct Choice {
 };
 
 // Whether a convolution would gather each pixel several times, with nothing saved for it.
-// oneDNN's kernels read such windows in place.
+// oneDNN's kernels read such windows in place, which pays in training.
 bool only_gathers(const ConvShape& s) {
   return s.taps() > 1 && !winograd_pays(s, kBF16) && Windows::forward(s).coverage() == 1;
 }
 
-Choice choose(int dtype, const ConvShape* convolution = nullptr) {
+Choice choose(int dtype, bool suits_onednn = false) {
   const char* setting = std::getenv("GLUON_MP_ENGINE");
   const std::string forced = setting ? setting : "";
   if (forced == "widening") return {false, kF32};
@@ -31,7 +31,7 @@ Choice choose(int dtype, const ConvShape* convolution = nullptr) {
   if (dtype == kBF16 && forced == "paired" && kHasPairs) return {false, kBF16};
   if (dtype == kBF16 && onednn_has_bf16()) {
     if (!kHasPairs) return {true, kBF16};
-    return {onednn_has_amx() || (convolution && only_gathers(*convolution)), kBF16};
+    return {onednn_has_amx() || suits_onednn, kBF16};
   }
   // The build for the oldest CPUs leaves out AVX, which most of them have and oneDNN uses.
   return {!kHasFma, kF32};
@@ -46,7 +46,7 @@ Operand operand(const Matrices& matrices, i64 rows, i64 columns) {
 }  // namespace
 
 std::unique_ptr<Convolver> make_convolver(const ConvShape& shape, int dtype, Use use) {
-  const Choice choice = choose(dtype, &shape);
+  const Choice choice = choose(dtype, use != Use::kForwardOnly && only_gathers(shape));
   // A depthwise convolution is bound by memory, so 16-bit arithmetic has nothing to add.
   if (choice.is_onednn && !shape.is_depthwise() && shape.batch > 0 &&
       (use != Use::kWideResult || choice.arithmetic == kF32))
