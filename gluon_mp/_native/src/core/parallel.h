@@ -34,13 +34,18 @@ class Tasks {
     }
   }
   // The thread's next task, or -1.
-  i64 take(i64 thread, bool helps = true) {
-    for (size_t i = 0; i < (helps ? stretches_.size() : 1); ++i) {
+  i64 take(i64 thread) {
+    for (size_t i = 0; i < stretches_.size(); ++i) {
       Stretch& stretch = stretches_[(thread + i) % stretches_.size()];
       if (stretch.next < stretch.end)
         if (const i64 task = stretch.next++; task < stretch.end) return task;
     }
     return -1;
+  }
+  // The next of its own stretch, or -1. Another thread may take it first.
+  i64 peek(i64 thread) const {
+    const i64 task = stretches_[thread].next;
+    return task < stretches_[thread].end ? task : -1;
   }
 
  private:

@@ -85,7 +85,7 @@ class Product {
 
   void run() {
     share_tasks(split_.tasks(), [&](Tasks& tasks, i64 thread) {
-      for (i64 task; (task = tasks.take(thread)) >= 0;) work(task, tasks, thread);
+      for (i64 task = tasks.take(thread); task >= 0;) task = work(task, tasks, thread);
     });
     if (partial_) parallel_tasks(split_.blocks(), [&](i64 block, i64) { join_layers(block); });
   }
@@ -105,20 +105,20 @@ class Product {
     if (addend && addend.data != c_.tensor.data) c.list(lines, addend);
   }
 
-  std::optional<Step> after(const Step& step, Tasks& tasks, i64 thread) const {
+  std::optional<Step> after(const Step& step, const Tasks& tasks, i64 thread) const {
     if (!step.is_last) return split_.after(step);
-    const i64 task = tasks.take(thread, false);
+    const i64 task = tasks.peek(thread);
     return task < 0 ? std::nullopt : std::optional(split_.step(task));
   }
 
-  // Does a task, and those that follow it in the thread's own stretch.
-  void work(i64 task, Tasks& tasks, i64 thread) const {
+  // Does a task, and those that follow it as foreseen. Returns the next that it has taken, or -1.
+  i64 work(i64 task, Tasks& tasks, i64 thread) const {
     Arithmetic arithmetic(split_.size(), blocks_[thread]);
     Located a{a_}, b{b_}, c{c_}, next_c{c_};
     Lines next_block, ahead;
     std::optional<Step> next = split_.step(task);
     a.locate(left_of(*next)), b.locate(right_of(*next, 0));
-    while (next) {
+    for (;;) {
       const Step step = *next;
       arithmetic.read_left(a);
       next_block.clear();
@@ -144,6 +144,8 @@ class Product {
                             {sums, stride_, !step.is_first, writes(step) ? &c : nullptr, epilogue_},
                             ahead.part());
       }
+      if (step.is_last)
+        if (task = tasks.take(thread); !next || task != next->task) return task;
     }
   }
 
