@@ -20,6 +20,7 @@ from .layout import CONVOLUTIONS, RESAMPLINGS, channels_last
 from .programs import group_programs
 from .regions import channels_last_where_it_pays
 from .stock import lower_portable, spell_casts, widen
+from .strides import move_strides_up
 from .verifier import Pass, Rule
 
 #: Operators whose kernels are written for one order of the axes.
@@ -120,7 +121,8 @@ class _Native(Lowering):
         return fuse_cross_entropy, fuse_fills, fuse_gelu
 
     def kernels(self, training: bool) -> Sequence[Pass]:
-        return functools.partial(_choose_layers, training=training), _widen_the_rest, *FUSIONS
+        choose = functools.partial(_choose_layers, training=training)
+        return choose, _widen_the_rest, *FUSIONS, move_strides_up
 
     def operators(self, is_body: bool) -> Sequence[Pass]:
         return spell_casts, functools.partial(group_programs, is_body=is_body), fill_cpu_gaps

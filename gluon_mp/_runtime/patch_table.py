@@ -22,8 +22,8 @@ from .state import runtime
 Original = Callable[..., Any]
 
 
-def _data(original: Original, param: Parameter, *args: Any, **kwargs: Any) -> Any:
-    array = original(param, *args, **kwargs)
+def _data(original: Original, param: Parameter, ctx: mx.Context | None = None) -> Any:
+    array = original(param, ctx)
     known.note(param, array)
     if param.grad_req == "null" and autograd.is_training():
         statistics.before_use(param)

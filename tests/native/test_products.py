@@ -42,6 +42,8 @@ def engine(request, monkeypatch):
 CASES = {
     "pointwise": (lambda: nn.Conv2D(37, 1), (3, 19, 7, 5)),
     "pointwise, wide": (lambda: nn.Conv2D(530, 1, use_bias=False), (2, 300, 12, 11)),
+    "pointwise, a long odd sum": (lambda: nn.Conv2D(70, 1), (1, 2701, 3, 3)),
+    "3x3, few pixels": (lambda: nn.Conv2D(96, 3, padding=1), (1, 141, 7, 7)),
     "pointwise, strided": (lambda: nn.Conv2D(24, 1, 2), (2, 17, 7, 8)),
     "3x3, small": (lambda: nn.Conv2D(5, 3, padding=1), (1, 3, 3, 2)),
     "3x3, winograd": (lambda: nn.Conv2D(70, 3, padding=1), (5, 67, 27, 30)),
@@ -95,6 +97,16 @@ CASES = {
 def test_matches_fp32(case, dtype, engine):
     make, shape = CASES[case]
     check(hidden(make()), [shape], dtype, roundings=1)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_inference_matches_fp32(case, dtype, engine):
+    make, shape = CASES[case]
+    net, x = hidden(make()), exact(shape)
+    expected = step(initialize(net, x), [x])["output 0"]
+    amp.init(dtype, layout_optimization=True)
+    net.hybridize()
+    assert_close({"y": floats(net(x))}, {"y": expected}, dtype, 1)
 
 
 @pytest.mark.parametrize("case", CASES)
