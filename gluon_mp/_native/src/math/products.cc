@@ -17,8 +17,9 @@ struct Choice {
 };
 
 // Whether a convolution would gather each pixel several times, with nothing saved for it.
-// oneDNN's kernels read such windows in place, which pays in training.
-bool only_gathers(const ConvShape& s) {
+// oneDNN's kernels read such windows in place. In serving, a full tile's columns repay gathering.
+bool only_gathers(const ConvShape& s, Use use) {
+  if (use == Use::kForwardOnly && s.group_out() >= kTileColumns) return false;
   return s.taps() > 1 && !winograd_pays(s, kBF16) && Windows::forward(s).coverage() == 1;
 }
 
@@ -46,7 +47,7 @@ Operand operand(const Matrices& matrices, i64 rows, i64 columns) {
 }  // namespace
 
 std::unique_ptr<Convolver> make_convolver(const ConvShape& shape, int dtype, Use use) {
-  const Choice choice = choose(dtype, use != Use::kForwardOnly && only_gathers(shape));
+  const Choice choice = choose(dtype, only_gathers(shape, use));
   // A depthwise convolution is bound by memory, so 16-bit arithmetic has nothing to add.
   if (choice.is_onednn && !shape.is_depthwise() && shape.batch > 0 &&
       (use != Use::kWideResult || choice.arithmetic == kF32))
