@@ -2,6 +2,7 @@
 
 import gluon_mp  # isort: skip  (before MXNet, which needs its shim on Python 3.12)
 
+import gc
 import itertools
 import re
 import statistics
@@ -50,6 +51,7 @@ def batch(size: int) -> None:
 def compile_seconds(blocks: int) -> float:
     net = network(blocks, 4)
     net(nd.ones((2, 4, 4, 4)))  # Gluon's own tracing, which is quadratic, is over after this
+    gc.collect()  # the models of earlier rounds
     return seconds(net, (2, 4, 4, 4))
 
 
