@@ -1,5 +1,7 @@
 // Convolutions and matrix products on oneDNN: in bfloat16 where the CPU has it, and otherwise in
 // fp32 on widened copies.
+#include <malloc.h>
+
 #include <dnnl.hpp>
 
 #include "core/lru.h"
@@ -103,6 +105,9 @@ template <class Make>
 Found cached_kernel(const std::string& key, const std::vector<int>& arguments, Make&& make) {
   static auto& kernels = *new Lru<Found>(kMostKernels);
   return kernels.get(key + bytes_of({thread_count()}), [&]() -> Found {
+    // Dropped kernels leave holes in the heap, whose pages would stay resident.
+    static size_t made = 0;
+    if (++made % kMostKernels == 0) malloc_trim(0);
     try {
       return std::make_shared<Kernel>(make(), arguments);
     } catch (const dnnl::error& error) {
