@@ -22,7 +22,7 @@ for pair in 3.10:lowest-direct 3.12:highest; do
         install="$uv pip install --quiet --python $folder"
         $install --resolution "${pair#*:}" --requirement pyproject.toml --extra cpu
         $uv pip freeze --quiet --python "$folder" | grep -iE '^(numpy|ml.dtypes|safetensors|joblib)==' >"$folder/pins"
-        $install --constraint "$folder/pins" --requirement pyproject.toml --extra examples --extra dev
+        GLUON_MP_ISA=none $install --constraint "$folder/pins" --editable ".[examples,dev]"
         touch "$folder/installed"
     fi
     cat "$folder/pins"
