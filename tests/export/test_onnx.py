@@ -1,5 +1,6 @@
 """Each operator's ONNX translation, ours or stock's, against MXNet at a batch size not yet seen."""
 
+import mxnet as mx
 import numpy as np
 import onnxruntime
 import pytest
@@ -75,6 +76,16 @@ def pooling(kind, **options):
     return lambda x: F.Pooling(x, pool_type=kind, **options)
 
 
+def ssd(**options):
+    def function(x):
+        anchors = F.contrib.MultiBoxPrior(x, sizes=(0.3, 0.6), ratios=(1,), clip=True)
+        scores = F.softmax(x.reshape((0, 3, 112)), axis=1)
+        offsets = F.flatten(F.concat(x, F.slice_axis(x, 1, 0, 2)))
+        return F.contrib.MultiBoxDetection(scores, offsets, anchors, **options)
+
+    return function
+
+
 def attention(x):
     packed = x.reshape((0, 7, 48)).swapaxes(0, 1)
     scores = F.contrib.interleaved_matmul_selfatt_qk(packed, heads=2)
@@ -90,6 +101,9 @@ CASES = {
     ),
     "deconvolution": lambda x: F.Deconvolution(
         x, kernel=(3, 3), stride=(2, 2), pad=(1, 1), adj=(1, 0), num_filter=4
+    ),
+    "image transforms": lambda x: F.image.normalize(
+        F.image.to_tensor(F.slice_axis(x, 3, 0, 3) * 99), (0.1, 0.2, 0.3), (1, 2, 3)
     ),
     "dense": lambda x: F.FullyConnected(x, num_hidden=4),
     "dense on the last axis": lambda x: F.FullyConnected(x, num_hidden=4, flatten=False),
@@ -130,6 +144,9 @@ CASES = {
         F.SoftmaxActivation(x, mode=m) for m in ("instance", "channel")
     ],
     "embedding": lambda x: F.Embedding(ids(x, 9), input_dim=9, output_dim=3),
+    "embedding of ids outside the table": lambda x: F.Embedding(
+        F.floor(x * 3), input_dim=9, output_dim=3
+    ),
     "attention": attention,
     "LSTM": rnn("lstm", 3, True),
     "GRU": rnn("gru", 2, True),
@@ -146,6 +163,8 @@ CASES = {
         id_index=0, background_id=1, force_suppress=True, topk=9, valid_thresh=1
     ),
     "NMS of centres": nms(in_format="center", out_format="center"),
+    "SSD's detections": ssd(threshold=0.6, nms_threshold=0.3),
+    "SSD's best few detections": ssd(nms_topk=20, force_suppress=True, clip=False),
     "box_decode": lambda x: [
         F.contrib.box_decode(
             x.reshape((0, -1, 4)), F.var("a", shape=(1, 84, 4)), std0=0.1, clip=c, format=f
@@ -202,7 +221,20 @@ CASES = {
     "batch_dot": lambda x: [F.batch_dot(rows(x), rows(x), a, not a) for a in (True, False)],
     "take": lambda x: F.take(F.var("table", shape=(5, 3)), ids(x, 7)),
     "pick": lambda x: F.pick(x, ids(F.mean(x, 1), 8), axis=1),
-    "one_hot": lambda x: F.one_hot(ids(x, 4), 4),
+    "one_hot": lambda x: [F.one_hot(ids(x, 4), 4), F.one_hot(F.floor(x), 3, 2, -1)],
+    "sort": lambda x: [F.sort(x, -1), F.sort(x, 0, False)],
+    "dot": lambda x: F.dot(x, F.var("table", shape=(8, 3))),
+    "remainders": lambda x: [x % 3, x % -2, F.floor(x * 3) % (F.ones_like(x) * 2)],
+    "rounding towards zero": lambda x: [F.trunc(x), F.fix(x)],
+    "log1p of small values": lambda x: [F.log1p(F.abs(x) * s) / s for s in (1, 1e-6, 1e-9)],
+    "comparisons of one shape": lambda x: [
+        (a := F.floor(x)) > (b := F.ceil(x / 2)),
+        a < b,
+        a == b,
+        a >= b,
+        a <= b,
+        a != b,
+    ],
     "where": lambda x: F.where(x > 0, x, F.zeros_like(x) + F.ones_like(x) * 2),
     "clip": lambda x: F.clip(x + 3, 0, 6) / 6,
     "scalars": lambda x: [
@@ -244,6 +276,8 @@ CASES = {
             "sin",
             "cos",
             "tanh",
+            "sinh",
+            "cosh",
             "sign",
             "round",
             "softsign",
@@ -262,9 +296,47 @@ CASES = {
 }
 
 
+NUMPY_CASES = {
+    "arithmetic": lambda x: [x + (y := x.mean(1, keepdims=True)), x - y, x * y, x / F.np.exp(y)],
+    "scalars": lambda x: [x + 1, x - 1, 1 - x, x * 2, x / 3, 3 / x, x**2, 2**x, x - x.mean()],
+    "functions": lambda x: [
+        getattr(F.np, k)(F.np.absolute(x))
+        for k in ("log", "log1p", "sqrt", "square", "tanh", "sin", "cos", "negative", "floor")
+    ],
+    "activations": lambda x: [F.npx.relu(x), F.npx.sigmoid(x), F.npx.softmax(x)],
+    "reductions": lambda x: [x.sum((1, 2)), x.max(-1), x.min(1, keepdims=True)],
+    "movement": lambda x: [
+        F.np.concatenate([x, x * 2], axis=2),
+        F.np.concatenate([x, x * 2]),
+        F.np.stack([x, -x], 1),
+        x.transpose(0, 2, 3, 1),
+        x.transpose(),
+        x.reshape(-1, 42, 8),
+        F.npx.reshape(x, (-2, -1)),
+        F.np.squeeze(F.np.expand_dims(x, 1), 1),
+    ],
+    "products": lambda x: [
+        F.np.matmul(x, F.np.swapaxes(x, 2, 3)),
+        F.np.dot(x, F.var("table", shape=(8, 3)).as_np_ndarray()),
+    ],
+}
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_each_operator_gives_mxnets_result_at_any_batch_size(name):
-    model = model_of(CASES[name])
+    compare_at_another_batch_size(model_of(CASES[name]))
+
+
+@pytest.mark.parametrize("name", NUMPY_CASES)
+def test_numpy_modes_operators_do_too(name):
+    def function(x):
+        return [y.as_nd_ndarray() for y in NUMPY_CASES[name](x.as_np_ndarray())]
+
+    with mx.util.np_shape(True):
+        compare_at_another_batch_size(model_of(function))
+
+
+def compare_at_another_batch_size(model):
     session = onnxruntime.InferenceSession(convert(model).proto.SerializeToString())
     x = draw("data", (5, *SAMPLE))
     for actual, expected in zip(session.run(None, {"data": x}), model({"data": x}), strict=True):

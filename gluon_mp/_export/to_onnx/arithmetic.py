@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from .builder import Builder, translates
+from .builder import Builder, UnsupportedSetting, translates
 
 #: Operators that are one ONNX operator on the same inputs. Stock has none of these.
 _SAME = {"erf": "Erf", "sign": "Sign", "softsign": "Softsign", "broadcast_maximum": "Max"}
+_SAME |= {"sinh": "Sinh", "cosh": "Cosh", "_npi_matmul": "MatMul"}
 #: Stock's translations of these print to standard output, or are missing.
 _WITH_SCALAR = {
     "_plus_scalar": "Add",
@@ -50,6 +51,39 @@ def _comparison(n: Builder) -> str:
 
 def _scalar(n: Builder) -> str:
     return n.constant(float(n.attrs["scalar"]), n.operands[0].dtype)
+
+
+@translates("log1p")
+def _log1p(n: Builder) -> str:
+    """log(1 + x) would lose a small x. This form divides the rounding of 1 + x out again."""
+    x, one = n.inputs[0], n.constant(1)
+    rounded = n.make("Add", x, one)
+    corrected = n.make("Mul", n.make("Log", rounded), n.make("Div", x, n.make("Sub", rounded, one)))
+    return n.make("Where", n.make("Equal", rounded, one), x, corrected)
+
+
+@translates("trunc", "fix")
+def _truncate(n: Builder) -> str:
+    return n.make("Mul", n.make("Sign", *n.inputs), n.make("Floor", n.make("Abs", *n.inputs)))
+
+
+@translates("_mod_scalar")
+def _remainder(n: Builder) -> str:
+    """MXNet's result has the divisor's sign, and that of ONNX's Mod the dividend's."""
+    divisor = _scalar(n)
+    rest = n.make("Mod", *n.inputs, divisor, fmod=1)
+    is_opposite = n.make("Less", n.make("Mul", rest, divisor), n.constant(0, n.operands[0].dtype))
+    return n.make("Where", is_opposite, n.make("Add", rest, divisor), rest)
+
+
+@translates("dot", "_np_dot")
+def _dot(n: Builder) -> str:
+    """Stock's logs a warning at each use, and is wrong if the second operand is not a matrix."""
+    if len(n.operands[1].shape) != 2 or (n.get("transpose_a") and len(n.operands[0].shape) != 2):
+        raise UnsupportedSetting("an operand that is not a matrix")
+    sides = zip(n.inputs, "ab", strict=True)
+    turned = (n.make("Transpose", x) if n.get(f"transpose_{side}") else x for x, side in sides)
+    return n.make("MatMul", *turned)
 
 
 @translates("rsqrt")

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import mxnet as mx
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
@@ -12,6 +13,7 @@ from ..._mxnet.compat import onnx_table
 from ..stock_model import Edge, StockModel
 from . import arithmetic, boxes, layers, movement, recurrent  # noqa: F401  (they register)
 from .builder import BATCH, TRANSLATIONS, Builder, Tensor, UnsupportedSetting
+from .synonyms import SYNONYMS
 
 _IR_VERSION = 7
 #: Protocol buffers cannot hold more.
@@ -56,7 +58,8 @@ def translate(model: StockModel, axes: Mapping[str, int], outputs: Sequence[str]
         if node["op"] != "null":
             operands = [tensors[edge] for edge in layout.inputs_of(position)]
             prefix, attrs = prefix_of(model, position), node.get("attrs", {})
-            builders.append(Builder(prefix, node["op"], attrs, operands, results[position], batch))
+            op = SYNONYMS.get(node["op"], node["op"])
+            builders.append(Builder(prefix, op, attrs, operands, results[position], batch))
             try:
                 names = _translate_node(builders[-1], bool(unsupported))
             except UnsupportedSetting as error:
@@ -96,7 +99,9 @@ def _translate_node(builder: Builder, follows_unsupported: bool) -> list[str]:
     op = builder.op
     if op.startswith(_RANDOM) or not (op in TRANSLATIONS or op in onnx_table.OPERATORS):
         raise UnsupportedSetting
-    if not all(x.shape and all(x.shape) for x in (*builder.operands, *builder.results)):
+    shapes = [x.shape for x in (*builder.operands, *builder.results)]
+    # Outside NumPy mode there are no scalars, and an empty shape is an unknown one.
+    if not all(all(shape) and (shape or mx.util.is_np_shape()) for shape in shapes):
         if follows_unsupported:  # blame only the operator that made the shapes unknown
             return []
         raise UnsupportedSetting("its shape is not known before it runs")

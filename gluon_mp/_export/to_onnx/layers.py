@@ -18,7 +18,7 @@ def _convolution(n: Builder) -> list[str]:
 def _deconvolution(n: Builder) -> list[str]:
     """Stock's takes the wrong default for `no_bias`, and refuses an unset `target_shape`."""
     n.require("layout", *_CHANNELS_FIRST)
-    n.require("target_shape", None, (0, 0))
+    n.require("target_shape", None, (0, 0))  # stock's oneDNN kernel cannot run it, to compare with
     return n.as_stock(layout="NCHW", target_shape="", no_bias=str(len(n.inputs) == 2))
 
 
@@ -147,3 +147,18 @@ def _softmax_activation(n: Builder) -> str:
 def _local_response_norm(n: Builder) -> list[str]:
     """Stock's takes 1 as the default of `knorm`, where the operator takes 2."""
     return n.as_stock(knorm=str(n.get("knorm", 2)))
+
+
+@translates("_image_to_tensor")
+def _to_tensor(n: Builder) -> str:
+    """Stock has none. It is Gluon's `transforms.ToTensor`."""
+    order = [2, 0, 1] if len(n.shape) == 3 else [0, 3, 1, 2]
+    planes = n.make("Transpose", n.cast(n.inputs[0], np.float32), perm=order)
+    return n.make("Div", planes, n.constant(255))
+
+
+@translates("_image_normalize")
+def _normalize(n: Builder) -> str:
+    """Stock has none. It is Gluon's `transforms.Normalize`."""
+    mean, std = (np.reshape(n.get(*key), (-1, 1, 1)) for key in (("mean", 0), ("std", 1)))
+    return n.make("Div", n.make("Sub", *n.inputs, n.constant(mean)), n.constant(std))

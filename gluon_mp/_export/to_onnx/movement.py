@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .builder import Builder, translates
+from .builder import Builder, UnsupportedSetting, translates
 
 #: As the end of a slice, it means the end of the axis.
 _LARGEST = np.iinfo(np.int64).max
@@ -49,6 +49,22 @@ def _split(n: Builder) -> list[str]:
     return parts
 
 
+@translates("transpose")
+def _transpose(n: Builder) -> str:
+    """Stock's fails on NumPy mode's way to leave the axes out."""
+    rank = len(n.shape)
+    axes = np.atleast_1d(n.get("axes", np.arange(rank)[::-1])) % rank
+    return n.make("Transpose", *n.inputs, perm=axes.tolist())
+
+
+@translates("_npi_concatenate")
+def _concatenate(n: Builder) -> str:
+    """Stock has none. Its `axis` is `Concat`'s `dim`, and None flattens the operands."""
+    if n.attrs.get("axis") == "None":
+        raise UnsupportedSetting("axis=None")
+    return n.make("Concat", *n.inputs, axis=n.get("axis", 0))
+
+
 @translates("SwapAxis")
 def _swap_axes(n: Builder) -> str:
     """Stock's refuses a negative axis."""
@@ -79,12 +95,42 @@ def _sequence_last(n: Builder) -> str:
     return n.make("GatherND", data, n.unsqueeze(last, 1), batch_dims=1)
 
 
+@translates("Embedding")
+def _embedding(n: Builder) -> str:
+    """MXNet clips an id to the table. In stock's translation, -1 reads the last row."""
+    ids = _clipped(n, n.inputs[0], n.get("input_dim"))
+    return n.make("Gather", n.inputs[1], ids)
+
+
+@translates("one_hot")
+def _one_hot(n: Builder) -> str:
+    """A negative id selects nothing. In stock's translation it counts from the end."""
+    ids, dtype = n.unsqueeze(n.cast(n.inputs[0], np.int64), -1), n.results[0].dtype
+    is_on = n.make("Equal", ids, n.integers(np.arange(n.get("depth"))))
+    values = n.constant(n.get("on_value", 1), dtype), n.constant(n.get("off_value", 0), dtype)
+    return n.make("Where", is_on, *values)
+
+
+@translates("sort")
+def _sort(n: Builder) -> str:
+    """Stock has none."""
+    if n.attrs.get("axis") == "None":
+        raise UnsupportedSetting("axis=None")
+    axis, descends = n.get("axis", -1), int(not n.get("is_ascend", True))
+    count = n.make("Gather", n.result_shape(), n.integers([axis]))
+    return n.make_several(2, "TopK", *n.inputs, count, axis=axis, largest=descends)[0]
+
+
+def _clipped(n: Builder, ids: str, count: int) -> str:
+    return n.make("Clip", n.cast(ids, np.int64), n.integers(0), n.integers(count - 1))
+
+
 @translates("pick")
 def _pick(n: Builder) -> str:
     """Stock has none."""
     n.require("mode", "clip")
     data, axis = n.operands[0], n.get("axis", -1)
-    ids = n.make("Clip", n.cast(n.inputs[1], np.int64), *map(n.integers, (0, data.shape[axis] - 1)))
+    ids = _clipped(n, n.inputs[1], data.shape[axis])
     if len(n.operands[1].shape) < len(data.shape):
         ids = n.unsqueeze(ids, axis)
     return n.as_result(n.make("GatherElements", data.name, ids, axis=axis))
