@@ -1,17 +1,19 @@
 """Warnings that are shown only once in a process."""
 
 import warnings
+from collections.abc import Callable
 
 _given: set[str] = set()
-#: Whether the program runs under `gluon-mp run`, whose users may be unable to edit it.
-is_under_run = False
+#: Whether the settings are the flags of `gluon-mp run`, whose users may be unable to edit the
+#: program. That command replaces this function.
+flags_apply: Callable[[], bool] = bool
 
 
 def warn_once(message: str, flags: str = "--target-dtype float32 runs it as stock does") -> None:
     """Shows a warning. Under `gluon-mp run` it adds `flags`, a remedy that needs no edit."""
     if message not in _given:
         _given.add(message)
-        remedy = f" Without editing the program: {flags}." if is_under_run else ""
+        remedy = f" Without editing the program: {flags}." if flags_apply() else ""
         warnings.warn(f"gluon_mp: {message}{remedy}", stacklevel=3)
 
 

@@ -38,6 +38,7 @@ class _Measurement(NamedTuple):
     scores: list[np.ndarray]
     seconds: float
     peak_bytes: int
+    used_16_bits: bool
     #: What ran in which precision, and any warnings.
     remarks: list[str]
 
@@ -101,11 +102,12 @@ def _measure(args: argparse.Namespace, init: dict[str, Any] | None, budget: floa
             start = time.perf_counter()
             call(net)
             seconds.append(time.perf_counter() - start)
-        peak, remarks = _peak_bytes(), list(precision_report.lines()) if init else []
+        peak, remarks = _peak_bytes(), list(precision_report.lines(init)) if init else []
+        used_16_bits = bool(precision_report.operators_in_16_bits())
         params = {name: param.data() for name, param in net.collect_params().items()}
         scores = [] if smooth is None else call(as_block(smooth, input_names, params))
     remarks += [str(x.message) for x in caught if str(x.message).startswith("gluon_mp")]
-    return _Measurement(outputs, scores, statistics.median(seconds), peak, remarks)
+    return _Measurement(outputs, scores, statistics.median(seconds), peak, used_16_bits, remarks)
 
 
 def _before_ranking(model: StockModel) -> mx.sym.Symbol | None:
@@ -176,6 +178,14 @@ def _remedy(plain: _Measurement, mixed: _Measurement, dtype: str) -> str:
     )
 
 
+def _cautions(plain: _Measurement, mixed: _Measurement) -> Iterator[str]:
+    """Why a model that is accurate enough may still not be worth serving in 16 bits."""
+    if not mixed.used_16_bits:
+        yield "But nothing ran in 16 bits, so this model gains nothing."
+    elif mixed.seconds > plain.seconds:
+        yield "But it was slower on this input. A larger batch may gain."
+
+
 def main(argv: Sequence[str]) -> None:
     args = _parser().parse_args(argv)
     init = _init_arguments(args)
@@ -204,4 +214,4 @@ def main(argv: Sequence[str]) -> None:
         raise InputError(
             f"{dtype} misses the tolerance of {args.tolerance:g}. {_remedy(plain, mixed, dtype)}"
         )
-    print(f"\nOK: {dtype} meets the tolerance of {args.tolerance:g}.")
+    print(f"\nOK: {dtype} meets the tolerance of {args.tolerance:g}.", *_cautions(plain, mixed))

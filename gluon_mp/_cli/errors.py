@@ -1,8 +1,12 @@
 """Reports a user's mistake, such as a bad file or flag, in one line without a traceback."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+#: What MXNet adds to a message: the exception's name, and the time and place in its C++ source.
+_MXNET_NOISE = re.compile(r"MXNetError: |\[\d\d:\d\d:\d\d\] \S+:\d+: ")
 
 
 class InputError(Exception):
@@ -39,4 +43,5 @@ def last_line(error: BaseException) -> str:
     Example:
         raise InputError(f"cannot load the model: {last_line(error)}")
     """
-    return (str(error).strip().splitlines() or [type(error).__name__])[-1][:200]
+    line = (str(error).strip().splitlines() or [type(error).__name__])[-1]
+    return _MXNET_NOISE.sub("", line)[:200]

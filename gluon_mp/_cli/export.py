@@ -52,15 +52,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _open(args: argparse.Namespace) -> _Source:
-    if saved.symbol_file(args.model):
+    if saved.symbol_file(args.model) or args.input or args.params or args.layer:
         found = saved.load(args.model, args)
         for note in found.notes:
             print(note)
         source, file = _Source(found.model, found.draw, found.output_names, {}), found.params_file
-    elif args.input or args.params or args.layer:
-        raise InputError(
-            f"--input, --params and --layer are for a MODEL-symbol.json, which {args.model} is not"
-        )
     else:
         run = plugins.load_run(args.model)
         source, file = _source_of(run), run.file

@@ -9,6 +9,8 @@ import argparse
 import importlib.machinery
 import json
 import os
+import re
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -82,9 +84,22 @@ def _command(options: argparse.Namespace) -> list[str]:
     words = options.script[options.script[:1] == ["--"] :]
     if not words:
         raise InputError("give a script, or -m and a module: `gluon-mp run train.py --its-flags`")
-    if words[0] != "-" and not os.path.exists(words[0]):
-        raise InputError(f"there is no script {words[0]}")
-    return words if words[0] == "-" else ["--", *words]
+    return words if words[0] == "-" else ["--", _script(words[0]), *words[1:]]
+
+
+def _script(name: str) -> str:
+    """A script's path. A command on the PATH, such as `gunicorn`, counts if it is a script."""
+    if os.path.exists(name):
+        return name
+    if re.fullmatch(r"python[\d.]*", name):
+        raise InputError(f"`gluon-mp run` takes the place of `{name}`, so leave that word out")
+    if not (path := shutil.which(name)):
+        raise InputError(f"there is no script {name}")
+    with open(path, "rb") as file:
+        start = file.read(256)  # for a long path, pip names Python on the second line
+    if not (start.startswith(b"#!") and b"python" in start):
+        raise InputError(f"{path} is not a Python script; give the script that it starts")
+    return path
 
 
 def _init_arguments(options: argparse.Namespace) -> dict[str, Any] | None:

@@ -144,7 +144,16 @@ print(third(), type(trainer) is mx.gluon.Trainer, type(trainer.optimizer) is mx.
 
 def test_a_program_may_call_init_itself(python):
     script = f"from gluon_mp import amp\namp.init('float16'){LAYER}print(third())"
-    assert python(script, *RUN, "program.py").stdout == "0.333251953125\n"
+    done = python(script, *RUN, "program.py")
+    assert done.stdout == "0.333251953125\n"
+    assert "own amp.init" in done.stderr and "--" not in done.stderr  # no flag would help
+
+
+def test_a_script_on_the_path_runs_by_its_name(python, tmp_path):
+    (tool := tmp_path / "bin/serve").parent.mkdir()
+    tool.write_text("#!/usr/bin/env python3\nimport sys\nprint(sys.argv[1:])")
+    tool.chmod(0o755)
+    assert python("", *RUN, "serve", "--port", PATH=str(tool.parent)).stdout == "['--port']\n"
 
 
 @pytest.mark.parametrize(
@@ -152,6 +161,8 @@ def test_a_program_may_call_init_itself(python):
     [
         ([], "give a script"),
         (["nowhere.py"], "no script nowhere.py"),
+        (["python3", __file__], "leave that word out"),
+        (["sh", "train.sh"], "is not a Python script"),
         (["-m", "no_such_module"], "no module named no_such_module"),
         (["-c"], "-c needs the code"),
         (["--fp32-ops", "Convolution,Conv2D", __file__], "no operator 'Conv2D'"),

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import textwrap
 from pathlib import Path
 
@@ -205,13 +206,13 @@ def test_names_need_not_be_ascii(command, capsys):
 def test_a_model_in_numpy_mode_is_checked_and_its_operators_are_named(command, capsys):
     class Centre(nn.HybridBlock):
         def hybrid_forward(self, F, x):
-            return x - x.mean()
+            return x - F.np.std(x)
 
     with mx.util.np_shape(True), mx.util.np_array(True):
         net = gluon_model(nn.Dense(32), Centre(), nn.Dense(4))
         expected = net(mx.np.array(x := np.random.randn(3, 20), "float32")).asnumpy()
         net.export("net")
-    with pytest.raises(SystemExit, match=r"ONNX: _npi_mean, _npi_subtract$"):
+    with pytest.raises(SystemExit, match=r"ONNX: _npi_std$"):
         command("export net --input 3,20 -o model.onnx")
     command("check net --input 3,20")
     assert not mx.util.is_np_shape()
@@ -225,7 +226,7 @@ def test_the_last_epoch_is_used_and_named(face, command, capsys):
     assert "face-0007.params, the last of 2" in capsys.readouterr().out
 
 
-def test_a_float16_model_converts_to_float32(command):
+def test_a_float16_model_converts_to_float32(command, capsys):
     net = gluon_model(
         nn.HybridLambda(lambda F, x: x.astype("float16")), nn.Dense(4, dtype="float16")
     )
@@ -236,6 +237,43 @@ def test_a_float16_model_converts_to_float32(command):
     command("export net-0000.params --input data:1,6 -o model.onnx")
     (actual,) = onnx_outputs(data=np.eye(6, dtype=np.float32))
     np.testing.assert_array_equal(actual.T, net[1].weight.data().asnumpy())
+    command("check net --input data:1,6")
+    served_weight = served(capsys.readouterr().out, data=np.eye(6))
+    np.testing.assert_allclose(served_weight, actual, rtol=0.01)
+
+
+@pytest.mark.parametrize("name", ["zoo", "zoo/face", "zoo/face-0007.params", "net.params", "net"])
+def test_a_model_is_found_by_its_folder_its_prefix_or_its_parameters(face, command, name):
+    command(f"export {FACE} -o clean.onnx")
+    Path("zoo").mkdir()
+    for file, plain in ("face-symbol.json", "net.json"), ("face-0007.params", "net.params"):
+        shutil.copy(file, plain)
+        shutil.move(file, "zoo")
+    command(f"export {name} --input 2,3,8,8 -o model.onnx")
+    assert Path("model.onnx").read_bytes() == Path("clean.onnx").read_bytes()
+
+
+def test_the_part_before_a_custom_operator_converts(face, command):
+    command(f"export {FACE} --layer fc1 -o clean.onnx")
+    edit(lambda x: x["nodes"][-3].update(op="Custom", attrs={"op_type": "margin"}))()
+    with pytest.raises(SystemExit, match=r"lacks: margin \(a CustomOp\). --layer .* fc1$"):
+        command(f"export {FACE} -o model.onnx")
+    command(f"export {FACE} --layer fc1 -o model.onnx")
+    assert Path("model.onnx").read_bytes() == Path("clean.onnx").read_bytes()
+
+
+def test_sparse_parameters_convert_as_dense_ones(face, command):
+    command(f"export {FACE} -o clean.onnx")
+    resave(lambda x: x | {"arg:fc7_weight": x["arg:fc7_weight"].tostype("row_sparse")})()
+    command(f"export {FACE} -o model.onnx")
+    assert Path("model.onnx").read_bytes() == Path("clean.onnx").read_bytes()
+
+
+def test_check_says_if_a_model_gains_nothing(face, command, capsys):
+    command(f"check {FACE} --fp32-ops Convolution,FullyConnected")
+    assert capsys.readouterr().out.endswith(
+        "nothing ran in 16 bits, so this model gains nothing.\n"
+    )
 
 
 def edit(change):
@@ -288,6 +326,8 @@ MISTAKES = {
     "--input data:99999,3,999,999": "smaller batch",
     "--input data:1,3,8,8 --input data:1,3,8,8": "twice",
     "--input data:photo.npy": "photo.npy is neither a shape",
+    "--input data:zeros.npy": "all the values of --input data are equal",
+    "--input data:huge.npy": "beyond float32's range",
     "--input data:face-symbol.json": "not an array of numbers",
     "--input data:1,3,8,8 --layer fc2": "no layer fc2; .* fc7",
 }
@@ -297,8 +337,27 @@ MISTAKES = {
 @pytest.mark.parametrize("case", [*DAMAGE, *MISTAKES])
 def test_bad_input_gets_one_line_and_nothing_is_written(face, command, capfd, name, case):
     DAMAGE.get(case, lambda: None)()
+    np.save("zeros.npy", np.zeros((1, 3, 8, 8)))
+    np.save("huge.npy", np.random.rand(1, 3, 8, 8) * -1e300)
     before = sorted(Path().iterdir())
     with pytest.raises(SystemExit, match=MISTAKES.get(case, case)) as stop:
         command(f"{name} {FACE}" if case in DAMAGE else f"{name} face-symbol.json {case}")
     assert "\n" not in stop.value.code and capfd.readouterr() == ("", "")
     assert sorted(Path().iterdir()) == before
+
+
+@pytest.mark.parametrize("name", ["check", "export -o model.onnx"])
+@pytest.mark.parametrize(
+    "path, cause",
+    [
+        ("typo", "there is no typo, and no typo-symbol.json"),
+        ("alone.params", "weights without their graph"),
+        (".", "holds a-symbol.json, b-symbol.json; give the one"),
+        ("net.onnx", "not a model that MXNet has saved"),
+    ],
+)
+def test_a_path_that_is_no_saved_model_gets_its_cause(command, name, path, cause):
+    for file in "alone.params", "a-symbol.json", "b-symbol.json", "net.onnx":
+        Path(file).touch()
+    with pytest.raises(SystemExit, match=cause):
+        command(f"{name} {path} --input 1,3")

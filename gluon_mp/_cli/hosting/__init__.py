@@ -36,12 +36,17 @@ def start(settings: dict[str, Any]) -> None:
     if (init := settings["init"]) is None:
         return
     amp.init(**init)
-    _warnings.is_under_run = True
+    _warnings.flags_apply = _flags_apply
     _setup.is_provisional, updaters.default_storage = True, settings["storage"]
     if (policy := active_policy()) and policy.parameter_dtype in HALVES:
         blocks.on_model = _PrepareOnFirstCall()
-    watcher = _ModelWatcher(settings)
-    atexit.register(_report, watcher, _stock_amp.redirect(vars(amp), partial(_init_again, init)))
+    hold = _stock_amp.redirect(vars(amp), partial(_init_again, init))
+    atexit.register(_report, init, _ModelWatcher(settings), hold)
+
+
+def _flags_apply() -> bool:
+    """False once the program's own call of gluon_mp's `amp.init` has replaced the flags."""
+    return _setup.is_provisional
 
 
 def _init_again(settings: dict[str, Any], **lists: Any) -> None:
@@ -55,6 +60,7 @@ def _init_again(settings: dict[str, Any], **lists: Any) -> None:
         ]
     _setup.is_provisional = True
     amp.init(**settings | lists)
+    _setup.is_provisional = True
 
 
 class _ModelWatcher:
@@ -134,13 +140,13 @@ class _PrepareOnFirstCall:
             self._recorded.add(net)
 
 
-def _report(watcher: _ModelWatcher, hold: object) -> None:
+def _report(init: dict[str, Any], watcher: _ModelWatcher, hold: object) -> None:
     """Prints the exit summary. The unused `hold` keeps our patches of MXNet alive until exit."""
-    for line in _summary(watcher):
+    for line in _summary(init if _flags_apply() else None, watcher):
         print(f"gluon-mp: {line}", file=sys.stderr)
 
 
-def _summary(watcher: _ModelWatcher) -> Iterator[str]:
+def _summary(flags: dict[str, Any] | None, watcher: _ModelWatcher) -> Iterator[str]:
     policy, checked, skipped = active_policy(), step_counts["checked"], step_counts["skipped"]
     if watcher.unmatched:
         names = ", ".join(sorted(watcher.unmatched))
@@ -150,11 +156,13 @@ def _summary(watcher: _ModelWatcher) -> Iterator[str]:
         return
     if watcher.reporter and not watcher.reporter.count:
         yield "there is no report, since no model with parameters was called on varying values"
-    yield from precision_report.lines()
+    if flags is None:
+        yield "the program's own amp.init chose the settings, so change them there"
+    yield from precision_report.lines(flags)
     if checked:
         text = f"{skipped} of {checked} checked steps were skipped for a non-finite gradient."
-        if skipped and policy.dtype == FLOAT16:
+        if skipped and flags and policy.dtype == FLOAT16:
             text += " A few are normal in float16; on a CPU, --target-dtype bfloat16 avoids them."
-        elif skipped:
+        elif skipped and flags:
             text += " --target-dtype float32 shows whether the program itself gives NaNs."
         yield text

@@ -1,7 +1,7 @@
 """`run --explain` and `--verify`: reports on each of the program's models when it first runs."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -9,7 +9,7 @@ import numpy as np
 from mxnet import autograd, nd
 from mxnet.gluon import Block
 
-from ... import amp
+from ... import _warnings, amp
 from ..._arrays.casts import asnumpy
 from ..._arrays.nesting import arrays_in
 from ..._compiler.exported import parameters_of
@@ -25,17 +25,13 @@ from ..errors import last_line
 #: A program that calls its layers one by one has many "models". Only this many get a report.
 _MOST_REPORTS = 8
 _TOLERANCE = 0.02
-_FLAGS = (
-    "Without editing the program: --threads, --opt-level, --master, --state-dtype, --fp32-ops and "
-    "--no-guard change those settings."
-)
 
 
 class Reporter:
     """Runs extra passes on copies of a model's parameters, and prints what they show."""
 
     def __init__(self, explain: bool, verify: bool) -> None:
-        self._sections = [self._explanation] * explain + [self._verification] * verify
+        self._sections = [_explanation] * explain + [_verification] * verify
         self._blocks: WeakSet[Block] = WeakSet()
         #: The parameters' names of each executor seen. A BucketingModule has many for one model.
         self._executors: set[frozenset[str]] = set()
@@ -91,33 +87,34 @@ class Reporter:
         tally = {why: set(ops) for why, ops in launch.tally.items()}
         try:
             for section in self._sections:
-                print(*section(net, inputs, training), "", sep="\n", file=sys.stderr, flush=True)
+                report, remedy = section(net, inputs, training)
+                if remedy and _warnings.flags_apply():
+                    report += f"\nWithout editing the program: {remedy}"
+                print(report, end="\n\n", file=sys.stderr, flush=True)
         finally:
             launch.tally.clear()
             launch.tally.update(tally)
 
-    @staticmethod
-    def _explanation(net: Block, inputs: Sequence[Any], training: bool) -> Iterator[str]:
-        yield repr(amp.explain(net, *inputs, training=training))
-        yield _FLAGS
 
-    @staticmethod
-    def _verification(net: Block, inputs: Sequence[Any], training: bool) -> Iterator[str]:
-        """`amp.verify` runs training passes, so for inference we compare only the outputs."""
-        if not training:
-            errors = _output_errors(net, inputs)
-            is_ok = max(errors) <= _TOLERANCE
-            yield f"{'OK' if is_ok else 'NOT OK'} for the tolerance of {_TOLERANCE}:"
-            yield from (f"  output {i}: relative error {x:.2g}" for i, x in enumerate(errors))
-            if not is_ok:
-                yield "Try --fp32-ops with operators from the summary at exit, or another dtype."
-            return
+def _explanation(net: Block, inputs: Sequence[Any], training: bool) -> tuple[str, str]:
+    """The report, and the flags that act on what it says."""
+    flags = "--threads, --opt-level, --master, --state-dtype, --fp32-ops and --no-guard"
+    return repr(amp.explain(net, *inputs, training=training)), f"{flags} change those settings."
+
+
+def _verification(net: Block, inputs: Sequence[Any], training: bool) -> tuple[str, str]:
+    """The same for `amp.verify`. That runs training passes, so inference compares only outputs."""
+    remedy = "try --fp32-ops with operators from the summary at exit, or another --target-dtype."
+    if training:
         report = amp.verify(net, *inputs, tolerance=_TOLERANCE)
-        yield repr(report)
         if names := [block.name for block in report.fp32_layers if block is not net]:
-            yield f"Without editing the program: --keep-fp32 {','.join(names)}"
-        elif not report.ok:
-            yield "Without editing the program: try --fp32-ops, or another --target-dtype."
+            return repr(report), f"--keep-fp32 {','.join(names)}"
+        return repr(report), "" if report.ok else remedy
+    errors = _output_errors(net, inputs)
+    is_ok = max(errors) <= _TOLERANCE
+    lines = [f"{'OK' if is_ok else 'NOT OK'} for the tolerance of {_TOLERANCE}:"]
+    lines += (f"  output {i}: relative error {x:.2g}" for i, x in enumerate(errors))
+    return "\n".join(lines), "" if is_ok else remedy
 
 
 def _output_errors(net: Block, inputs: Sequence[Any]) -> list[float]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import mxnet as mx
 
-from ..._compiler.exported import parameters_of
+from ..._compiler.exported import is_quantized, parameters_of
 from ..._export.stock_model import Draw, StockModel
 from ..._warnings import few
 from ..errors import InputError, last_line
@@ -58,9 +58,9 @@ def load(path: Path, args: argparse.Namespace) -> SavedModel:
 
     Call this, and run the model, inside `shape_semantics(path)`.
     """
-    graph_file = symbol_file(path) or path
+    graph_file = files.require_symbol_file(path)
     notes: list[str] = []
-    symbol = files.read_symbol(graph_file)
+    symbol = files.read_symbol(graph_file, may_cut=bool(args.layer))
     named = args.params or (path if path.suffix.lower() == ".params" else None)
     params_file = named or files.find_params(graph_file, notes)
     params = files.read_params(params_file)
@@ -75,12 +75,14 @@ def load(path: Path, args: argparse.Namespace) -> SavedModel:
         values, draw = inputs.make(kept, params, given, notes)
     except mx.MXNetError as error:
         shapes = " and ".join(f"{name} of shape {x.shape}" for name, x in given.items())
-        cause = " ".join(last_line(error).removeprefix("MXNetError: ").split())
+        cause = " ".join(last_line(error).split())
         raise InputError(
             f"the model does not run on {shapes} with the parameters in {params_file} ({cause}); "
             "check --input and --params"
         ) from error
-    is_cut = kept.tojson() != symbol.tojson()
+    if is_quantized(kept):
+        notes.append("Stock has quantized this model to int8, so gluon_mp leaves it as it is.")
+    is_cut = bool(args.layer) or kept.tojson() != symbol.tojson()
     model = StockModel(kept, params, values)
     return SavedModel(model, draw, graph_file, params_file, names, is_cut, notes)
 

@@ -16,6 +16,7 @@ from ..._arrays.casts import widened
 from ..._compiler.exported import plain
 from ..._dtypes import NAMES
 from ..._mxnet.registry import operator_symbol, registered_name, symbol_json
+from ..._warnings import few
 from ..errors import InputError, last_line
 
 #: A symbol holds no weights. That of BERT-large takes under 1 MiB.
@@ -24,18 +25,44 @@ MOST_JSON_BYTES = 128 * 2**20
 _PYTHON_2_TUPLE = re.compile(r'"[(\[][-\d, L]+[)\]]"')
 #: How a symbol's file records MXNet 1.0.0.
 _VERSION_1 = 10000
+#: The file that marks a folder as a training run of the recipes.
+_RUN_ARGUMENTS = "args.json"
 _ENDING = re.compile(r"([-_]symbol)?\.json$|(-\d+)?\.params$", re.IGNORECASE)
 
 
 def symbol_file(path: Path) -> Path | None:
-    """The symbol's file, given itself, its `.params` or their prefix. None for anything else."""
+    """The symbol's file, given itself, its `.params`, their prefix, or a folder with one model.
+
+    It returns None for anything else, such as a run's folder or one of its files.
+    """
     if path.is_dir():
-        return None
-    if path.suffix.lower() == ".json" and path.name != "args.json":  # that one is a run's
+        found = [file for file in path.glob("*.json") if file.stem.lower().endswith("symbol")]
+        return found[0] if len(found) == 1 and not (path / _RUN_ARGUMENTS).exists() else None
+    if path.suffix.lower() == ".json" and path.name != _RUN_ARGUMENTS:
         return path
-    beside = path.parent / f"{_ENDING.sub('', path.name)}-symbol.json"
-    is_epoch = re.search(r"-\d+\.params$", path.name, re.IGNORECASE)
-    return beside if beside.is_file() and (is_epoch or not path.exists()) else None
+    is_params = path.suffix.lower() == ".params"
+    if is_params and not re.search(r"-\d+$", path.stem) and (path.parent / _RUN_ARGUMENTS).exists():
+        return None  # a run's own weights, such as final.params
+    prefix = _ENDING.sub("", path.name)
+    names = (f"{prefix}{end}.json" for end in ("-symbol", "_symbol", ""))
+    beside = (path.parent / name for name in names if is_params or not path.exists())
+    return next((file for file in beside if file.is_file()), None)
+
+
+def require_symbol_file(path: Path) -> Path:
+    """`symbol_file`, or an `InputError` that says why `path` is not a saved model."""
+    if file := symbol_file(path):
+        return file
+    if not path.exists():
+        raise InputError(f"there is no {path}, and no {path}-symbol.json")
+    if path.is_dir() and (files := sorted(map(str, path.glob("*symbol.json")))):
+        raise InputError(f"{path} holds {few(files)}; give the one that you mean")
+    if path.suffix.lower() == ".params" or (path / _RUN_ARGUMENTS).exists():
+        raise InputError(
+            f"{path} holds weights without their graph. Write both with net.export(PREFIX), or "
+            "for a run with `gluon-mp export RUN --output PREFIX`, and give PREFIX-symbol.json"
+        )
+    raise InputError(f"{path} is not a model that MXNet has saved; give a MODEL-symbol.json")
 
 
 def shape_semantics(path: Path) -> AbstractContextManager[None]:
@@ -61,8 +88,11 @@ def find_params(graph_file: Path, notes: list[str]) -> Path:
     return last
 
 
-def read_symbol(file: Path) -> mx.sym.Symbol:
-    """Reads a symbol, and makes any 16-bit dtype in it float32."""
+def read_symbol(file: Path, may_cut: bool) -> mx.sym.Symbol:
+    """Reads a symbol, and makes any 16-bit dtype in it float32.
+
+    If it has operators that MXNet lacks and `may_cut` is true, it returns the part before those.
+    """
     if not file.is_file():
         raise InputError(f"{file} is not a file; give a model's MODEL-symbol.json")
     if (size := file.stat().st_size) > MOST_JSON_BYTES:
@@ -72,9 +102,14 @@ def read_symbol(file: Path) -> mx.sym.Symbol:
         )
     try:
         document = json.loads(file.read_bytes())
-        unknown = sorted({op for op in _operators(document) if not registered_name(op)} - {"null"})
-        if unknown:
-            raise InputError(f"{file} uses operators that MXNet 1.9.1 lacks: {', '.join(unknown)}")
+        if unknown := sorted(set(_unknown_operators(document))):
+            layers = _cut_before_unknown(document)
+            if not (may_cut and layers):
+                remedy = f". --layer takes the part before them, such as {few(layers[-3:])}"
+                raise InputError(
+                    f"{file} uses operators that MXNet 1.9.1 lacks: {', '.join(unknown)}"
+                    + (remedy if layers else "")
+                )
         if document.get("attrs", {}).get("mxnet_version", [0])[-1] >= _VERSION_1:
             _check_nodes(document)  # MXNet upgrades the nodes of older files as it loads them
         text = _PYTHON_2_TUPLE.sub(lambda x: x[0].replace("L", ""), symbol_json(document))
@@ -86,8 +121,8 @@ def read_symbol(file: Path) -> mx.sym.Symbol:
         raise InputError(f"{file} is damaged, or is not an MXNet symbol ({cause})") from error
 
 
-def _operators(graph: Any) -> Iterator[str]:
-    """Yields each node's operator. It checks the links too, since a bad one can crash MXNet."""
+def _unknown_operators(graph: Any) -> Iterator[str]:
+    """Yields the operators that MXNet lacks. It checks the links too: a bad one can crash MXNet."""
     nodes = graph["nodes"]
     if not graph["heads"]:
         raise ValueError("it has no output")
@@ -97,9 +132,30 @@ def _operators(graph: Any) -> Iterator[str]:
         if not all(0 <= edge[0] < position for edge in edges):
             raise ValueError("a node reads one that does not come before it")
     for node in nodes:
+        yield from _unknown_in(node)
+
+
+def _unknown_in(node: Any) -> Iterator[str]:
+    if node["op"] == "Custom":  # its code is in the user's program, and not in the file
+        attrs = node.get("attrs") or node.get("attr") or node["param"]  # as each version has it
+        yield f"{attrs['op_type']} (a CustomOp)"
+    elif node["op"] != "null" and not registered_name(node["op"]):
         yield node["op"]
-        for subgraph in node.get("subgraphs", ()):
-            yield from _operators(subgraph)
+    for subgraph in node.get("subgraphs", ()):
+        yield from _unknown_operators(subgraph)
+
+
+def _cut_before_unknown(graph: Any) -> list[str]:
+    """Removes unknown operators and all that depends on them. Returns the layers that are left."""
+    nodes, removed = graph["nodes"], set[int]()
+    for position, node in enumerate(nodes):
+        if any(_unknown_in(node)) or any(source in removed for source, *_ in node["inputs"]):
+            removed.add(position)
+            nodes[position] = {"op": "null", "name": node["name"], "inputs": []}
+    layers = [position for position, node in enumerate(nodes) if node["op"] != "null"]
+    graph["heads"] = [[position, 0, 0] for position in layers]
+    graph.pop("node_row_ptr", None)  # optional, and now out of date
+    return [nodes[position]["name"] for position in layers]
 
 
 def _check_nodes(graph: Any) -> None:
@@ -117,7 +173,7 @@ def _check_nodes(graph: Any) -> None:
             if int(attrs.get("__dtype__", -1)) not in (-1, *NAMES):
                 raise ValueError(f"{node['name']} has an unknown dtype")
             counts.append(1)
-        elif op == "Custom" or "subgraphs" in node:  # these cannot be built alone
+        elif "subgraphs" in node:  # it cannot be built alone
             counts.append(math.inf)
         elif (alone := operator_symbol(op, attrs, len(edges), "alone")) is None:
             raise ValueError(f"{op} does not take the inputs or attributes of {node['name']}")
@@ -127,7 +183,7 @@ def _check_nodes(graph: Any) -> None:
 
 
 def read_params(file: Path) -> dict[str, nd.NDArray]:
-    """Reads parameters by the symbol's names for them. 16-bit ones become float32."""
+    """Reads parameters by their names in the symbol. All become dense, and 16-bit ones float32."""
     if not file.is_file():
         raise InputError(f"{file} is not a file; give --params a .params file")
     try:
@@ -138,7 +194,12 @@ def read_params(file: Path) -> dict[str, nd.NDArray]:
         ) from error
     if loaded and not isinstance(loaded, dict):
         raise InputError(f"{file} holds arrays without names; give --params a model's parameters")
-    return {re.sub("^(arg|aux):", "", name): widened(x) for name, x in dict(loaded).items()}
+    return {
+        re.sub("^(arg|aux):", "", name): widened(
+            x if x.stype == "default" else x.tostype("default")
+        )
+        for name, x in dict(loaded).items()
+    }
 
 
 def check_declared_shapes(

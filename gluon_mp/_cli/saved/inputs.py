@@ -83,8 +83,8 @@ def _read(file: Path) -> Given:
             f"{file} holds {values.dtype} in the shape {values.shape}; give a batch of 1 to "
             f"{MOST_VALUES:,} numbers"
         )
-    if not np.isfinite(values).all():
-        raise InputError(f"{file} holds a NaN or an infinity")
+    if not max(-float(values.min()), float(values.max())) <= np.finfo(np.float32).max:
+        raise InputError(f"{file} holds a NaN, an infinity, or a value beyond float32's range")
     return Given(values.shape, values)
 
 
@@ -130,11 +130,20 @@ def make(
         is_integer = name in ranges or values.dtype.kind != "f"
         if is_integer and read is not None and not np.array_equal(read, values // 1):
             raise InputError(f"--input {name} must hold integers that fit in {values.dtype}")
+    if all(given[name].values is not None and _is_constant(x) for name, x in inputs.items()):
+        raise InputError(
+            f"all the values of --input {few(list(inputs))} are equal, so a comparison would show "
+            "nothing; give real data, or a shape for random values"
+        )
     if random := [name for name in inputs if given[name].values is None]:
         notes.append(
             f"The values of {few(random)} are random; --input NAME:FILE.npy gives real ones."
         )
     return inputs, draw
+
+
+def _is_constant(values: np.ndarray) -> bool:
+    return values.size > 1 and values.min() == values.max()
 
 
 def _dtypes(layout: Layout, names: Sequence[str]) -> dict[str, str]:
