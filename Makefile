@@ -71,9 +71,9 @@ sweep: $(VENV)/core
 	$(PYTHON) -m tests.families
 
 benchmark: $(VENV)/core $(CLIENTS)/installed
-	$(PYTHON) benchmarks/steps.py --rounds $(ROUNDS) --patience 120 --no-compile --chart docs/speed.png \
+	$(PYTHON) benchmarks/steps.py --rounds $(ROUNDS) --patience 120 --no-compile --update-manual \
 		--clients-python $(CLIENTS)/bin/python $(if $(TORCH_PYTHON),--torch-python $(TORCH_PYTHON)) \
-		$(if $(OPENVINO_PYTHON),--openvino-python $(OPENVINO_PYTHON))
+		$(if $(OPENVINO_PYTHON),--openvino-python $(OPENVINO_PYTHON)) $(if $(RESUME),--resume)
 
 $(CLIENTS)/installed:
 	python=$$(tools/find_python.sh 3.11) && tools/install_clients.sh "$$python" $(CLIENTS)

@@ -1,11 +1,13 @@
-"""Times whole steps and peak memory: stock fp32, stock AMP, gluon_mp and, if given, peers.
+"""Times whole steps and peak memory: gluon_mp against stock MXNet and, if given, other frameworks.
 
 Each configuration (a "side") is a process with the same threads. They run in turn, and a ratio is
 the median over the rounds. A side that fails or is far too slow is reported as such.
 Other sides run in bfloat16 only where the CPU has it. Memory is the peak above the imports.
 
-    python benchmarks/steps.py ResNet-50
-    python benchmarks/steps.py --torch-python TORCH_ENV/bin/python --chart docs/speed.png
+    python benchmarks/steps.py ResNet-50 densenet121:8:224
+    python benchmarks/steps.py --torch-python TORCH_ENV/bin/python --update-manual
+
+Each row is saved as soon as it is measured, and --resume continues an interrupted run.
 """
 
 import argparse
@@ -17,23 +19,32 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from sides.workloads import GROUPS, WORKLOADS, has_native_bf16, parse, processor
+import numpy as np
+
+import tables
+from sides.workloads import GROUPS, WORKLOADS, Workload, has_native_bf16, parse, processor
 
 HERE = Path(__file__).parent
 TORCH_SIDES = ("torch bf16", "torch bf16 compiled", "torch fp32", "torch fp32 compiled")
-#: For each column of the table, the configurations that it covers. It shows the fastest of them.
+#: For each rival in the tables, the sides that it covers. A table shows the fastest of them.
 RIVALS = {
-    "stock fp32": ("fp32",),
-    "stock bf16 AMP": ("stock AMP",),
-    "PyTorch bf16": TORCH_SIDES[:2],
-    "PyTorch fp32": TORCH_SIDES[2:],
+    tables.STOCK: ("fp32",),
+    "stock float32, fused by oneDNN": ("stock fused",),
+    "stock's AMP": ("stock AMP",),
+    "stock's int8": ("stock int8",),
+    "PyTorch bfloat16": TORCH_SIDES[:2],
+    "PyTorch float32": TORCH_SIDES[2:],
+    "ONNX Runtime": ("ONNX Runtime",),
     "OpenVINO": ("OpenVINO",),
     "the baseline": ("baseline",),
 }
+#: The shortest turn of a side. Short turns spread the machine's noise over all sides alike.
+TURN_SECONDS = 0.2
 
 
 class Side:
@@ -46,9 +57,11 @@ class Side:
         threads: int,
         patience: float,
         package: str | None,
+        waits: bool = True,
     ) -> None:
+        """Starts the process. If `waits` is false, call `wait` before anything else."""
         self.log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-        paths = filter(None, [package or os.environ.get("PYTHONPATH"), str(HERE)])
+        paths = filter(None, [package or os.environ.get("PYTHONPATH"), str(HERE), str(HERE.parent)])
         env = {**os.environ, "OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(paths)}
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(
@@ -58,6 +71,11 @@ class Side:
         stack.callback(self.process.kill)
         self.patience, self.failure = patience, ""
         self.rounds: list[float] = []
+        self.facts: dict[str, Any] = {}
+        if waits:
+            self.wait()
+
+    def wait(self) -> None:
         self.facts = self.answer()
 
     def answer(self) -> dict[str, Any]:
@@ -81,96 +99,88 @@ class Side:
         self.process.stdin.write(line.encode() + b"\n")
         return self.answer()
 
-    def take_turn(self) -> None:
+    def take_turn(self, request: str = "") -> None:
         if not self.failure:
-            self.facts.update(self.ask(""))
+            self.facts.update(self.ask(request))
             self.rounds.append(self.facts.get("seconds", 0))
 
 
-def measure(name: str, options: argparse.Namespace) -> dict[str, Any]:
-    work = parse(name)
-    python = (
-        options.clients_python if work.library in ("gluonnlp", "gluonts.mx") else sys.executable
-    )
-    commands = dict.fromkeys(("fp32", "ours", "stock AMP"), (python, "mxnet_side.py"))
-    if options.baseline:
-        commands = {**commands, "baseline": commands["ours"]}
-    if options.quick or not has_native_bf16():
-        del commands["stock AMP"]
+def plan(work: Workload, options: argparse.Namespace) -> list[dict[str, tuple[str, str]]]:
+    """Each side's Python and script, in two groups. The first writes the second's model."""
+    is_client = work.library in ("gluonnlp", "gluonts.mx")
+    mxnet = options.clients_python if is_client else sys.executable, "mxnet_side.py"
+    names, peers = ["fp32", "ours", *["baseline"] * bool(options.baseline)], {}
+    if has_native_bf16() and not options.quick:
+        names.append("stock AMP")
+    if work.serves and not options.quick:
+        names += ["stock fused", "stock int8"]
+        peers["ONNX Runtime"] = sys.executable, "onnx_side.py"
+        if options.openvino_python:
+            peers["OpenVINO"] = options.openvino_python, "onnx_side.py"
     if options.torch_python and work.has_torch_twin:
         precisions = TORCH_SIDES if has_native_bf16() else TORCH_SIDES[2:]
         wanted = [side for side in precisions if not options.no_compile or "compiled" not in side]
-        commands |= dict.fromkeys(wanted, (options.torch_python, "torch_side.py"))
+        peers |= dict.fromkeys(wanted, (options.torch_python, "torch_side.py"))
+    return [dict.fromkeys(names, mxnet), peers]
+
+
+def measure(name: str, options: argparse.Namespace) -> tables.Row | None:
+    """Returns None if gluon_mp's side or stock's fails."""
+    sides: dict[str, Side] = {}
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        if options.openvino_python and not (work.train or work.program):
-            twin = [sys.executable, "-m", "sides.onnx_twin", name, f"{folder}/model.onnx"]
-            subprocess.run(twin, check=True, cwd=HERE)
-            commands["OpenVINO"] = options.openvino_python, "openvino_side.py"
-        sides: dict[str, Side] = {}
-        for side, (python, script) in commands.items():
-            # Skip torch.compile if eager PyTorch has already timed out: it uses the same kernels.
-            eager = sides.get(side.removesuffix(" compiled"))
-            if not (eager and eager.failure):
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for group in plan(parse(name), options):  # a group's sides load at the same time
+            for side, (python, script) in group.items():
                 package, role = (options.baseline, "ours") if side == "baseline" else (None, side)
-                command = [python, str(HERE / "sides" / script), name, role, folder]
-                patience = options.patience * (10 if eager else 1)
-                sides[side] = Side(stack, command, options.threads, patience, package)
-        for _ in range(options.rounds):
+                command = [python, str(HERE / "sides" / script), name, role, str(folder)]
+                patience = options.patience * (10 if "compiled" in side else 1)
+                sides[side] = Side(stack, command, options.threads, patience, package, waits=False)
+            for side in group:
+                sides[side].wait()
+        ours, plain = sides["ours"], sides["fp32"]
+        while not (ours.failure or plain.failure):
+            # A short step gets twice the rounds: they are cheap, and its times are noisier.
+            is_short = max(ours.rounds[-1:] + plain.rounds[-1:], default=0) < TURN_SECONDS
+            if len(ours.rounds) >= options.rounds * (2 if is_short else 1):
+                break
             for turn in sides.values():
-                turn.take_turn()
-    ours, plain = sides["ours"], sides["fp32"]
-    if ours.failure or plain.failure:
-        raise SystemExit(f"{name}: fp32 or gluon_mp did not finish; try a larger --patience")
-    row: dict[str, Any] = {"name": name, "seconds": statistics.median(ours.rounds)}
-    for column, names in RIVALS.items():
-        found = [sides[side] for side in names if side in sides]
-        ratios = [
-            statistics.median(a / b for a, b in zip(side.rounds, ours.rounds, strict=True))
-            for side in found
-            if not side.failure
-        ]
-        row[column] = min(ratios) if ratios else found[0].failure if found else ""
+                turn.take_turn(str(TURN_SECONDS))
+        else:
+            return None
+        errors = {} if options.baseline else errors_in(folder)
     used = [side.facts["bytes"] - side.facts["idle"] for side in (ours, plain)]
-    row["memory"] = used[0] / used[1]
-    row["GFLOP/s"] = plain.facts.get("flops", 0) / row["seconds"] / 1e9
-    return row
+    precision = "native" if has_native_bf16() else "no native"
+    return {
+        "name": name,
+        "machine": f"{processor()}, which has {precision} bfloat16, with {options.threads} threads",
+        "seconds": statistics.median(ours.rounds),
+        "ratios": dict(ratios_of(sides)),
+        "memory": used[0] / used[1],
+        "errors": errors,
+    }
 
 
-def as_markdown(row: dict[str, Any]) -> str:
-    ratios = [f"{row[c]:.2f}x" if isinstance(row[c], float) else row[c] for c in RIVALS]
-    step = f"{row['seconds'] * 1e3:.4g}"
-    rate = f"{row['GFLOP/s']:.0f}" if row["GFLOP/s"] else ""
-    cells = [row["name"], step, *ratios, f"{row['memory']:.2f}", rate]
-    return f"| {' | '.join(cells)} |"
+def ratios_of(sides: dict[str, Side]) -> Iterator[tuple[str, float | str]]:
+    for rival, names in RIVALS.items():
+        if found := [sides[name] for name in names if name in sides]:
+            ratios = [
+                statistics.median(np.divide(side.rounds, sides["ours"].rounds).tolist())
+                for side in found
+                if not side.failure
+            ]
+            yield rival, min(ratios) if ratios else found[0].failure
 
 
-def draw(rows: list[dict[str, Any]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    columns = [c for c in RIVALS if any(isinstance(row[c], float) for row in rows)]
-    figure = Figure(
-        figsize=(8, 1.4 + 0.12 * len(rows) * (len(columns) + 0.6)), layout="constrained"
-    )
-    axes, height = figure.subplots(), 0.8 / len(columns)
-    for offset, column in enumerate(columns):
-        ran = [
-            (i + offset * height, row[column])
-            for i, row in enumerate(rows)
-            if isinstance(row[column], float)
-        ]
-        places, ratios = zip(*ran, strict=True)
-        bars = axes.barh(places, ratios, height, align="edge", label=f"against {column}")
-        axes.bar_label(bars, fmt="%.2fx", padding=2, fontsize=7)
-    axes.set_yticks([i + 0.4 for i in range(len(rows))], [row["name"] for row in rows])
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(
-        title=f"gluon_mp in bfloat16: speed of a whole step\n{processor()}",
-        xlim=(0, 1.15 * max(axes.get_xlim())),
-    )
-    axes.invert_yaxis()
-    figure.legend(loc="outside lower center", ncols=3)
-    figure.savefig(path, dpi=110)
+def errors_in(folder: Path) -> dict[str, float]:
+    """The relative L2 error, against stock float32, of each side that has saved its outputs."""
+    errors = {}
+    for rival, (side, *_) in {"gluon_mp": ("ours",), **RIVALS}.items():
+        if side != "fp32" and (file := folder / f"{side}.npy").exists():
+            expected = np.load(folder / "fp32.npy")
+            errors[rival] = float(
+                np.linalg.norm(np.load(file) - expected) / np.linalg.norm(expected)
+            )
+    return errors
 
 
 def main() -> None:
@@ -189,23 +199,32 @@ def main() -> None:
     parser.add_argument("--openvino-python", help="the same for OpenVINO, which only serves")
     parser.add_argument("--clients-python", default=sys.executable, help="for GluonNLP and GluonTS")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
-    parser.add_argument("--quick", action="store_true", help="leave stock's AMP out")
+    parser.add_argument("--quick", action="store_true", help="of stock's sides, only float32")
     parser.add_argument("--baseline", help="a built checkout of another commit, to run in turn")
-    parser.add_argument("--chart", type=Path, help="where to draw the result")
+    parser.add_argument("--save", type=Path, default=tables.ROOT / "build/benchmark.json")
+    parser.add_argument("--resume", action="store_true", help="keep the rows that --save holds")
+    parser.add_argument(
+        "--update-manual", action="store_true", help="rewrite the manual's tables and its chart"
+    )
     options = parser.parse_args()
-    names = [name for word in options.workloads for name in GROUPS.get(word, [word])]
-    names = names or [name for group in GROUPS.values() for name in group]
+    names = [name for word in options.workloads or GROUPS for name in GROUPS.get(word, [word])]
     for name in names:
         parse(name)
-    against = " | ".join(f"against {column}" for column in RIVALS)
-    print(f"| work | ms a step | {against} | memory against fp32 | GFLOP/s |")
-    print("|---" * (len(RIVALS) + 4) + "|")
-    rows = []
+    rows = json.loads(options.save.read_text()) if options.resume else []
+    options.save.parent.mkdir(parents=True, exist_ok=True)
     for name in names:
-        rows.append(measure(name, options))
-        print(as_markdown(rows[-1]), flush=True)
-    if options.chart:
-        draw(rows, options.chart)
+        start = time.monotonic()
+        if any(row["name"] == name for row in rows) or not (row := measure(name, options)):
+            continue
+        rows.append(row)
+        options.save.write_text(json.dumps(rows, indent=1))
+        line = tables.steps_table([row]).splitlines()[-1]
+        print(f"{line} in {time.monotonic() - start:.0f} s", file=sys.stderr)
+        if options.update_manual:
+            tables.update_manual(rows)
+    print(*(text for key, text in tables.tables(rows).items() if key != "headlines"), sep="\n\n")
+    if failed := [name for name in names if all(row["name"] != name for row in rows)]:
+        raise SystemExit(f"stock's side or gluon_mp's did not finish: {'; '.join(failed)}")
 
 
 if __name__ == "__main__":

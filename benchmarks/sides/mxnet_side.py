@@ -4,7 +4,6 @@ import gluon_mp  # isort: skip  (for its import shim; importing it changes nothi
 
 import importlib
 import json
-import math
 import random
 import sys
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from mxnet.gluon import nn
 
 from sides.mxnet_programs import bucketing_step, forecasting_step, module_step
 from sides.mxnet_sequences import sequence_step
+from sides.mxnet_serving import serving_step
 from sides.worker import peak_bytes, serve
 from sides.workloads import HEADS, SEQUENCE_MODELS, WIDTH, WORDS, Workload, parse
 
@@ -149,8 +149,8 @@ def new_sizes_step(
     return step
 
 
-def describe(work: Workload, net: gluon.HybridBlock, folder: Path) -> float:
-    """Saves the graph for PyTorch's side, and counts a step's floating-point operations."""
+def describe(work: Workload, net: gluon.HybridBlock, folder: Path) -> None:
+    """Saves the graph for PyTorch's side."""
     symbol = mx.sym.Group(listed(net(mx.sym.var("data"))))
     (folder / "graph.json").write_text(symbol.tojson())
     internals = symbol.get_internals()
@@ -158,15 +158,6 @@ def describe(work: Workload, net: gluon.HybridBlock, folder: Path) -> float:
         zip(internals.list_outputs(), internals.infer_shape(data=work.input_shape)[1], strict=True)
     )
     (folder / "shapes.json").write_text(json.dumps(shapes))
-    nodes, total = json.loads(symbol.tojson())["nodes"], 0
-    for node in nodes:
-        if node["op"] in ("Convolution", "FullyConnected", "batch_dot"):
-            first, second = (nodes[index]["name"] for index, *_ in node["inputs"][:2])
-            is_product = node["op"] == "batch_dot"
-            terms = shapes[f"{first}_output"][-1] if is_product else math.prod(shapes[second][1:])
-            passes = 1 if not work.train else 2 if first == "data" else 3
-            total += 2 * passes * terms * math.prod(shapes[f"{node['name']}_output"])
-    return total
 
 
 def main() -> None:
@@ -186,24 +177,21 @@ def main() -> None:
         return serve(forecasting_step(work, trainer_class), **facts)
     if work.model == "buckets":
         return serve(bucketing_step(work), **facts)
+    mx.random.seed(0)
     net = build(work)
+    if work.recomputes and side == "ours":
+        gluon_mp.recompute(net)
     if work.varies:
         return serve(new_sizes_step(work, net, trainer_class), **facts)
-    facts |= {"flops": describe(work, net, folder)} if side == "fp32" else {}
+    if side == "fp32" and work.has_torch_twin:
+        describe(work, net, folder)
     if work.program:
         converts = side == "ours" and work.program == "converted"
         return serve(module_step(work, net(mx.sym.var("data")), converts), **facts)
     net.hybridize(work.hybridize, static_alloc=True, static_shape=True)
     if work.train:
         return serve(training_step(work, net, trainer_class), **facts)
-    x = nd.random.normal(shape=work.input_shape)
-    if side == "stock AMP":
-        net(x)
-        net = stock_amp.convert_hybrid_block(
-            net, "bfloat16", ctx=mx.cpu(), cast_optional_params=True
-        )
-        net.hybridize(static_alloc=True, static_shape=True)
-    return serve(lambda: net(x).wait_to_read(), **facts)
+    return serve(serving_step(work, net, side, folder), **facts)
 
 
 if __name__ == "__main__":

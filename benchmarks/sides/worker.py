@@ -14,13 +14,16 @@ def peak_bytes() -> int:
 
 
 def serve(step: Callable[[], Any], **facts: Any) -> None:
-    """Warms up, then answers each line of input with the seconds that a step takes."""
-    for _ in range(2):
-        step()
+    """Answers each line of input with a step's mean time over that many seconds, by default 1.
+
+    It warms up at the first request, so that several sides can load at once without computing.
+    """
     print("@" + json.dumps(facts), flush=True)
-    for _ in sys.stdin:
+    for turn, line in enumerate(sys.stdin):
+        for _ in range(0 if turn else 2):
+            step()
         start, count = time.perf_counter(), 0
-        while time.perf_counter() - start < 1:
+        while not count or time.perf_counter() - start < float(line.strip() or 1):
             step()
             count += 1
         seconds = (time.perf_counter() - start) / count

@@ -20,6 +20,8 @@ class Workload:
     program: str = ""
     #: Whether each image has a size that the model has not seen.
     varies: bool = False
+    #: Whether gluon_mp's side uses `recompute`.
+    recomputes: bool = False
 
     @property
     def library(self) -> str | None:
@@ -34,9 +36,12 @@ class Workload:
     @property
     def has_torch_twin(self) -> bool:
         lacks = self.model in ("buckets", *SEQUENCE_MODELS) and self.model not in ("lstm", "gru")
-        return not (
-            lacks or self.model in NARROW_MODELS or self.varies or self.program == "gluonts"
-        )
+        is_special = self.varies or self.recomputes or self.program == "gluonts"
+        return not (lacks or is_special or self.model in NARROW_MODELS)
+
+    @property
+    def serves(self) -> bool:
+        return not (self.train or self.program)
 
     @property
     def is_segmentation(self) -> bool:
@@ -55,55 +60,58 @@ WIDTH, HEADS, WORDS = 512, 8, 10000
 SEQUENCE_MODELS = ("lstm", "gru", "bert", "standard_rnn", "sparse_embedding", "unrolled_cell")
 NARROW_MODELS = ("sentence_cnn", "lenet")
 
-WORKLOADS = {
-    "ResNet-50": Workload("resnet50_v1", 16),
-    "MobileNetV2": Workload("mobilenetv2_1.0", 16),
-    "VGG-11": Workload("vgg11", 4),
-    "FCN": Workload("fcn_resnet50_voc", 2, 240),
-    "FCN, new sizes": Workload("fcn_resnet50_voc", 1, 240, varies=True),
-    "DeepLabV3": Workload("deeplab_resnet50_ade", 2, 240),
-    "Transformer": Workload("transformer", 16, 128),
-    "tiny MLP": Workload("mlp", 32, 64),
-    "ResNet-18, eager": Workload("resnet18_v1", 8, hybridize=False),
-    "ResNet-50 inference, 1": Workload("resnet50_v1", 1, train=False),
-    "ResNet-50 inference, 16": Workload("resnet50_v1", 16, train=False),
+
+def _forecast(estimator: str, train: bool) -> Workload:
+    return Workload(f"{estimator}Estimator", 32, 24, train=train, program="gluonts")
+
+
+#: The workloads of each table in the manual, in the order in which they are measured.
+GROUPS = {
+    "serving": {
+        "ResNet-50 inference, 1": Workload("resnet50_v1", 1, train=False),
+        "ResNet-50 inference, 16": Workload("resnet50_v1", 16, train=False),
+    },
+    "training": {
+        "ResNet-50": Workload("resnet50_v1", 16),
+        "MobileNetV2": Workload("mobilenetv2_1.0", 16),
+        "VGG-11": Workload("vgg11", 4),
+        "FCN": Workload("fcn_resnet50_voc", 2, 240),
+        "ResNet-18, eager": Workload("resnet18_v1", 8, hybridize=False),
+        "ResNet-50, recompute": Workload("resnet50_v1", 16, recomputes=True),
+    },
+    "small": {
+        "sentence CNN": Workload("sentence_cnn", 50, 56),
+        "LeNet": Workload("lenet", 256, 28),
+        "LeNet, eager": Workload("lenet", 256, 28, hybridize=False),
+        "MLP of 512": Workload("mlp", 32, 512),
+        "tiny MLP": Workload("mlp", 32, 64),
+        "tiny MLP, eager": Workload("mlp", 32, 64, hybridize=False),
+    },
+    "sequences": {
+        "LSTM": Workload("lstm", 32, 35),
+        "GRU": Workload("gru", 32, 100),
+        "Transformer": Workload("transformer", 16, 128),
+        "long Transformer": Workload("transformer", 2, 1024, layers=2),
+        "BERT": Workload("bert", 8, 128, layers=4),
+        "sparse Embedding": Workload("sparse_embedding", 256, 20),
+        "unrolled cell": Workload("unrolled_cell", 32, 30),
+    },
+    "programs": {
+        "ResNet-18, Module": Workload("resnet18_v1", 8, program="module"),
+        "BucketingModule": Workload("buckets", 32, 20, program="module"),
+        "DeepAR training": _forecast("DeepAR", train=True),
+        "DeepAR prediction": _forecast("DeepAR", train=False),
+        "TFT prediction": _forecast("TemporalFusionTransformer", train=False),
+    },
 }
-SEQUENCES = {
-    "LSTM": Workload("lstm", 32, 35),
-    "GRU": Workload("gru", 32, 100),
-    "long Transformer": Workload("transformer", 2, 1024, layers=2),
-    "BERT": Workload("bert", 8, 128, layers=4),
+#: Those, and the workloads that run only when they are named.
+WORKLOADS = {name: work for group in GROUPS.values() for name, work in group.items()} | {
+    "DeepLabV3": Workload("deeplab_resnet50_ade", 2, 240),
+    "FCN, new sizes": Workload("fcn_resnet50_voc", 1, 240, varies=True),
     "long BERT": Workload("bert", 2, 512, layers=4),
     "StandardRNN": Workload("standard_rnn", 32, 35),
-    "sparse Embedding": Workload("sparse_embedding", 256, 20),
-    "unrolled cell": Workload("unrolled_cell", 32, 30),
-}
-PROGRAMS = {
-    "ResNet-18, Module": Workload("resnet18_v1", 8, program="module"),
     "ResNet-18, converted Module": Workload("resnet18_v1", 8, train=False, program="converted"),
-    "BucketingModule": Workload("buckets", 32, 20, program="module"),
-    "tiny MLP, eager": Workload("mlp", 32, 64, hybridize=False),
-}
-NARROW = {
-    "sentence CNN": Workload("sentence_cnn", 50, 56),
-    "LeNet": Workload("lenet", 256, 28),
-    "LeNet, eager": Workload("lenet", 256, 28, hybridize=False),
-}
-FORECASTS = {
-    f"{name} {task}": Workload(f"{model}Estimator", 32, 24, train=trains, program="gluonts")
-    for name, model, task, trains in (
-        ("DeepAR", "DeepAR", "training", True),
-        ("N-BEATS", "NBEATS", "training", True),
-        ("DeepAR", "DeepAR", "prediction", False),
-        ("TFT", "TemporalFusionTransformer", "prediction", False),
-    )
-}
-GROUPS = {
-    "models": WORKLOADS,
-    "sequences": SEQUENCES,
-    "programs": PROGRAMS,
-    "narrow": NARROW,
-    "forecasts": FORECASTS,
+    "N-BEATS training": _forecast("NBEATS", train=True),
 }
 
 
@@ -117,10 +125,9 @@ def has_native_bf16() -> bool:
 
 def parse(name: str) -> Workload:
     """A workload by its name, or any GluonCV classifier as MODEL:BATCH:SIZE."""
-    named = WORKLOADS | SEQUENCES | PROGRAMS | NARROW | FORECASTS
-    if name in named:
-        return named[name]
+    if name in WORKLOADS:
+        return WORKLOADS[name]
     model, *numbers = name.split(":")
     if len(numbers) != 2 or not all(number.isdigit() for number in numbers):
-        raise SystemExit(f"{name!r} is not MODEL:BATCH:SIZE or one of: {'; '.join(named)}")
+        raise SystemExit(f"{name!r} is not MODEL:BATCH:SIZE or one of: {'; '.join(WORKLOADS)}")
     return Workload(model, int(numbers[0]), int(numbers[1]))
