@@ -1,4 +1,4 @@
-"""Times the programs of `sides/awkward_steps.py` against stock float32, in turn, with their memory.
+"""Times the programs of `sides/awkward/` against stock float32, in turn, with their memory.
 
 python benchmarks/awkward.py
 python benchmarks/awkward.py "changing scalar" "constant scalar"
@@ -6,26 +6,35 @@ python benchmarks/awkward.py "changing scalar" "constant scalar"
 
 import argparse
 import os
+import re
 import statistics
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
-from sides.awkward_steps import STEPS
+from sides.awkward import STEPS
 from sides.workloads import processor
-from steps import HERE, Side
+from steps import Side
+
+
+def mebibytes(side: Side) -> str:
+    """The memory of a running side above that of its imports: at its peak, and now."""
+    status = Path(f"/proc/{side.process.pid}/status").read_text()
+    sizes = side.facts["bytes"], int(re.findall(r"VmRSS:\s*(\d+)", status)[0]) << 10
+    return ", ".join(str((size - side.facts["idle"]) >> 20) for size in sizes)
 
 
 def measure(name: str, rounds: int, threads: int) -> str:
     with ExitStack() as stack:
-        command = [sys.executable, str(HERE / "sides/awkward_steps.py"), name]
+        command = [sys.executable, "-m", "sides.awkward", name]
         stock, ours = (Side(stack, [*command, x], threads, 120, None) for x in ("stock", "ours"))
         for _ in range(rounds):
             stock.take_turn()
             ours.take_turn()
-    if stock.failure or ours.failure:
-        return f"| {name} | {stock.failure or ours.failure} | | | |"
+        if stock.failure or ours.failure:
+            return f"| {name} | {stock.failure or ours.failure} | | | |"
+        memory = " | ".join(map(mebibytes, (stock, ours)))
     ratio = statistics.median(a / b for a, b in zip(stock.rounds, ours.rounds, strict=True))
-    memory = " | ".join(f"{(x.facts['bytes'] - x.facts['idle']) >> 20}" for x in (stock, ours))
     return f"| {name} | {statistics.median(ours.rounds) * 1e3:.4g} | {ratio:.2f}x | {memory} |"
 
 
@@ -38,7 +47,8 @@ def main() -> None:
     if unknown := set(options.programs) - set(STEPS):
         parser.error(f"there is no program {min(unknown)!r}")
     print(f"{processor()}, {options.threads} threads\n")
-    print("| program | ms a step | against stock | stock's peak, MiB | ours |\n" + "|---" * 5 + "|")
+    print("| program | ms a step | against stock | stock's MiB: peak, at the end | ours |")
+    print("|---" * 5 + "|")
     for name in options.programs or STEPS:
         print(measure(name, options.rounds, options.threads), flush=True)
 
