@@ -8,6 +8,7 @@ from ..._ir.gradients import straight_through
 from ..._ir.graph import VARIABLE, Graph, Node, Replacement, Source, Type, Value, cast, derive
 from ..._ops import definition
 from ..symbol_io.symbols import entries_in
+from .wrong_gradients import SKIPPING_OPERATORS, correct_gradients
 
 #: The name of the extra graph input that holds the loss scale.
 LOSS_SCALE = "_amp_loss_scale"
@@ -32,23 +33,17 @@ def scale_loss_heads(graph: Graph) -> Graph:
         return straight_through(x, cast(x, FLOAT32, op="Cast", **_STOCK), backward, **_STOCK)
 
     def rewriter(node: Node) -> Replacement:
-        # An uninitialised gradient would look like an overflow, so give such inputs one of zero.
-        unwritten = node.definition.unwritten_gradients
-        inputs = [
-            derive("BlockGrad", [x], **_STOCK) if at in unwritten and x.node.wants_gradient else x
-            for at, x in enumerate(node.inputs)
-        ]
         if node.definition.is_loss_head:
-            inputs[0] = scaled(inputs[0])
-        if inputs != list(node.inputs):
-            return node.replace(inputs=inputs)
+            inputs = [scaled(node.inputs[0]), *node.inputs[1:]]
+            return None if inputs == list(node.inputs) else node.replace(inputs=inputs)
         if not node.definition.adds_gradient and not (node.subgraphs and _has_own_gradient(node)):
             return None
         # It adds a gradient of its own to the incoming one: unscale that first, and scale the sum.
         results = node.replace(inputs=list(map(scaled, node.inputs))).results
         return [scaled(y, "broadcast_div") for y in results]
 
-    return graph.map(rewriter)
+    # An uninitialised gradient would look like an overflow, so give such inputs one of zero.
+    return correct_gradients(graph, SKIPPING_OPERATORS, **_STOCK).map(rewriter)
 
 
 def _has_own_gradient(node: Node) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from ..._ir.graph import VARIABLE, Graph, Node, Replacement, Value, derive, is_channels_last
 from ..._ops import CONVOLUTIONS
 from ..._ops.layout_rules import to_first, to_last
+from .wrong_gradients import NUMPY_OPERATORS, correct_gradients
 
 
 def expand_prelu(graph: Graph) -> Graph:
@@ -50,27 +51,7 @@ def separate_gradients(graph: Graph) -> Graph:
 
 
 def correct_numpy_gradients(graph: Graph) -> Graph:
-    """Rewrites two NumPy operators whose stock kernels compute wrong gradients on any device."""
-
-    def batch_of_zeros(x: Value) -> Value:
-        for axis in (-1, -2):
-            x = derive("slice_axis", [x], axis=axis, begin=0, end=1)
-        return derive("zeros_like", [x])
-
-    def rewriter(node: Node) -> Replacement:
-        # `np.where(mask, x, number)` sends the gradient to the elements that it did not select.
-        if node.op in ("_npi_where_lscalar", "_npi_where_rscalar"):
-            mask, x = node.inputs
-            number = derive("_npi_full_like", [x], fill_value=node.attrs["scalar"])
-            inputs = [mask, number, x] if node.op.endswith("lscalar") else [mask, x, number]
-            return node.replace(op="_npi_where", inputs=inputs, attrs={})
-        # `np.matmul` sums a gradient over the wrong matrices, unless only leading axes broadcast.
-        if node.op == "_npi_matmul" and all(len(x.shape) > 2 for x in node.inputs):
-            pairs = zip(node.inputs, map(batch_of_zeros, node.inputs[::-1]), strict=True)
-            return node.replace(inputs=[derive("_npi_add", pair) for pair in pairs])
-        return None
-
-    return graph.map(lambda node: rewriter(node) if node.wants_gradient else None)
+    return correct_gradients(graph, NUMPY_OPERATORS)
 
 
 def has_cpu_gap(op: str, attrs: Mapping[str, str]) -> bool:
@@ -82,8 +63,6 @@ def avoid_cpu_faults(graph: Graph) -> Graph:
     """Rewrites the dense layers and convolutions that stock's CPU kernels cannot be given."""
 
     def rewriter(node: Node) -> Replacement:
-        if node.op == "FullyConnected" and len(node.inputs) == 3:
-            return _with_separate_bias(node)
         if not has_cpu_gap(node.op, node.attrs):
             return None
         rank, is_last, inputs = len(node.ints("kernel")) + 2, is_channels_last(node), [*node.inputs]
@@ -97,16 +76,7 @@ def avoid_cpu_faults(graph: Graph) -> Graph:
             y = _as_convolution(y.node, rank - 2)
         return derive("transpose", [y], axes=to_last(rank)) if is_last else y
 
-    return graph.map(rewriter)
-
-
-def _with_separate_bias(node: Node) -> Replacement:
-    """With a frozen weight, stock's `FullyConnected` leaves its bias's gradient unwritten."""
-    data, weight, bias = node.inputs
-    if weight.node.wants_gradient or not bias.node.wants_gradient:
-        return None
-    product = Value(node.replace(inputs=[data, weight], attrs=node.attrs | {"no_bias": "True"}))
-    return derive("broadcast_add", [product, derive("Reshape", [bias], shape=(-1,))])
+    return correct_gradients(graph, {"FullyConnected"}).map(rewriter)
 
 
 def _as_convolution(node: Node, count: int) -> Value:

@@ -1,58 +1,45 @@
-"""The eager calls for which stock's kernel contradicts MXNet's documentation.
+"""Keeps an eager call from a stock kernel that contradicts MXNet's documentation.
 
 A small operator goes to stock and a large one to the native core, and both must give one answer.
-`_compiler/passes/stock_workarounds.py` does the same for compiled graphs.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from mxnet import autograd, nd
 
-from ...._ir.graph import Role
+from ...._compiler.passes import wrong_gradients
+from ...._ir.graph import Node
 from ...._mxnet.arrays import Call, in_mode, invoke, is_on_cpu
-from ...._ops import definition, operators_where
-from ...launch.input_specs import spec_of, wants_gradient
+from ...._ops import LOSS_HEADS, definition
+from ...launch.input_specs import tracked, wants_gradient
 
-_SCALAR_WHERES = ("_npi_where_lscalar", "_npi_where_rscalar")
-_SKIP_A_GRADIENT = operators_where(lambda op: op.unwritten_gradients and not op.is_loss_head)
-OPERATORS = _SKIP_A_GRADIENT | {"FullyConnected", "Pooling", "_npi_matmul", *_SCALAR_WHERES}
-_TRUE = ("True", "true", "1")
+#: A recorded loss head runs as a graph, whose passes correct it.
+OPERATORS = (wrong_gradients.OPERATORS - LOSS_HEADS) | {"BatchNorm", "Pooling"}
 
 
 def needs_core(call: Call) -> bool:
     """True for an `RNN` with `sequence_length` or dropout, which stock's kernel would ignore."""
-    if call.op != "RNN":
+    if call.op != "RNN" or not is_on_cpu(call.inputs[0]):
         return False
-    attrs = call.attrs
-    drops = float(attrs.get("p", 0)) > 0 and int(attrs["num_layers"]) > 1 and autograd.is_training()
-    return (drops or attrs.get("use_sequence_length") in _TRUE) and is_on_cpu(call.inputs[0])
+    node = Node(call.op, "", [], [], call.attrs)
+    return bool(definition(call.op).needs_core(node, autograd.is_training()))
 
 
-def _unwritten(op: str, inputs: Sequence[nd.NDArray]) -> list[int]:
-    """The positions of the inputs that want a gradient which stock would leave uninitialised."""
-    positions = definition(op).unwritten_gradients
-    return [at for at in positions if at < len(inputs) and wants_gradient(inputs[at])]
+def _wants_gradient(x: nd.NDArray) -> bool:
+    entry = tracked(x)
+    return entry.spec(True).wants_gradient if entry else wants_gradient(x)
 
 
 def applies(op: str, inputs: Sequence[nd.NDArray]) -> bool:
-    """Whether stock's kernel would get this call wrong."""
+    """Whether stock's kernel would get this call's gradient wrong."""
     if op not in OPERATORS or not autograd.is_recording():
         return False
     if op == "Pooling":
         return not autograd.is_training()
-    if op in _SKIP_A_GRADIENT:
-        return bool(_unwritten(op, inputs))
-    if op in _SCALAR_WHERES:
-        return wants_gradient(inputs[1])
-    if op == "_npi_matmul":
-        a, b = (x.shape[:-2] for x in inputs)
-        fits = all(m == n or 1 in (m, n) for m, n in zip(a[::-1], b[::-1], strict=False))
-        return fits and bool(a and b) and a != b
-    if len(inputs) < 3 or spec_of(inputs[1], True, Role.INPUT).wants_gradient:
-        return False
-    return wants_gradient(inputs[2]) and inputs[2].stype == "default"
+    if op == "BatchNorm":
+        return not (autograd.is_training() or is_on_cpu(inputs[0]))
+    return wrong_gradients.goes_wrong(op, inputs, _wants_gradient) and inputs[-1].stype == "default"
 
 
 def run(call: Call) -> Any:
@@ -63,22 +50,8 @@ def run(call: Call) -> Any:
         # Outside training mode, max pooling does not store the indices that its backward needs.
         with in_mode(True, True):
             return call.run()
-    if unwritten := _unwritten(call.op, call.inputs):  # give those inputs a gradient of zero
-        pairs = enumerate(call.inputs)
-        inputs = [invoke("BlockGrad", [x]) if at in unwritten else x for at, x in pairs]
-        return call._replace(inputs=inputs).run()
-    if call.op in _SCALAR_WHERES:  # its gradient goes to the elements that it did not select
-        mask, x = call.inputs
-        number = invoke("_npi_full_like", [x.detach()], fill_value=call.attrs["scalar"])
-        inputs = [mask, number, x] if call.op.endswith("lscalar") else [mask, x, number]
-        return call._replace(op="_npi_where", inputs=inputs, attrs={}).run()
-    if call.op == "_npi_matmul":  # it sums a broadcast operand's gradient over the wrong matrices
-        batch = np.broadcast_shapes(*(x.shape[:-2] for x in call.inputs))
-        inputs = [invoke("_npi_broadcast_to", [x], shape=batch + x.shape[-2:]) for x in call.inputs]
-        return call._replace(inputs=inputs).run()
-    # With a frozen weight, `FullyConnected` leaves its bias's gradient unwritten.
-    attrs = {**call.attrs, "no_bias": "True"}
-    product = call._replace(inputs=call.inputs[:2], attrs=attrs, out=None, returns_list=False).run()
-    bias = call.inputs[2]
-    bias = bias if bias.ndim == 1 else invoke("Reshape", [bias], shape=(-1,))
-    return call._replace(op="broadcast_add", inputs=[product, bias], attrs={}).run()
+    if call.op == "BatchNorm":
+        # cuDNN's backward pass always uses the batch's statistics. This setting bypasses cuDNN.
+        return call._replace(attrs={**call.attrs, "use_global_stats": "True"}).run()
+    op, inputs, attrs = wrong_gradients.equivalent(call.op, call.inputs, call.attrs, invoke)
+    return call._replace(op=op, inputs=inputs, attrs=attrs).run()

@@ -1,0 +1,82 @@
+"""The calls for which a stock kernel computes a wrong gradient, each with an equivalent that works.
+
+Graphs and eager calls share these rules. An operand is a graph's `Value` or an `NDArray`, and
+`emit(op, inputs, **attrs)` makes a node or calls the operator.
+"""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+from ..._ir.graph import Graph, Node, Replacement, Value, derive
+from ..._ops import definition, operators_where
+
+Attrs = Mapping[str, str]
+#: The name, inputs and attributes of the last operator of an equivalent.
+Rewrite = tuple[str, list[Any], dict[str, str]]
+
+#: These go wrong on any device.
+NUMPY_OPERATORS = frozenset({"_npi_where_lscalar", "_npi_where_rscalar", "_npi_matmul"})
+#: These leave the gradient of a label, a length or a mask uninitialised.
+SKIPPING_OPERATORS = operators_where(lambda op: op.unwritten_gradients)
+OPERATORS = NUMPY_OPERATORS | SKIPPING_OPERATORS | {"FullyConnected"}
+
+
+def goes_wrong(op: str, inputs: Sequence[Any], wants_gradient: Callable[[Any], bool]) -> bool:
+    """Whether stock would get a gradient of this call wrong. `op` is one of `OPERATORS`."""
+    if op == "FullyConnected":  # with a frozen weight, it leaves its bias's gradient unwritten
+        return len(inputs) == 3 and not wants_gradient(inputs[1]) and wants_gradient(inputs[2])
+    if op == "_npi_matmul":  # it sums a broadcast operand's gradient over the wrong matrices
+        a, b = (x.shape for x in inputs)
+        broadcasts = min(len(a), len(b)) > 2 and a[:-2] != b[:-2] and 0 not in (*a, *b)
+        return broadcasts and any(map(wants_gradient, inputs))
+    if op in NUMPY_OPERATORS:  # `where` sends the gradient to the elements that it did not select
+        return wants_gradient(inputs[1])
+    unwritten = definition(op).unwritten_gradients
+    return any(wants_gradient(x) for at, x in enumerate(inputs) if at in unwritten)
+
+
+def equivalent(op: str, inputs: Sequence[Any], attrs: Attrs, emit: Callable[..., Any]) -> Rewrite:
+    """Computes the same as a call that `goes_wrong`, with operators whose gradients are right."""
+
+    def batch_of_zeros(x: Any) -> Any:
+        for axis in (-1, -2):
+            x = emit("slice_axis", [x], axis=axis, begin=0, end=1)
+        return emit("zeros_like", [x])
+
+    if op == "FullyConnected":
+        product = emit(op, inputs[:2], **{**attrs, "no_bias": "True"})
+        return "broadcast_add", [product, emit("Reshape", inputs[2:], shape=(-1,))], {}
+    if op == "_npi_matmul":
+        pairs = zip(inputs, map(batch_of_zeros, inputs[::-1]), strict=True)
+        return op, [emit("_npi_add", pair) for pair in pairs], dict(attrs)
+    if op in NUMPY_OPERATORS:
+        mask, x = inputs
+        number = emit("_npi_full_like", [emit("BlockGrad", [x])], fill_value=attrs["scalar"])
+        return "_npi_where", [mask, *([number, x] if op.endswith("lscalar") else [x, number])], {}
+    unwritten = definition(op).unwritten_gradients
+    blocked = [emit("BlockGrad", [x]) if at in unwritten else x for at, x in enumerate(inputs)]
+    return op, blocked, dict(attrs)
+
+
+def is_wrong(node: Node) -> bool:
+    """`goes_wrong`, for any node of a graph."""
+    return node.op in OPERATORS and goes_wrong(node.op, node.inputs, _wants_gradient)
+
+
+def _wants_gradient(value: Value) -> bool:
+    return value.node.wants_gradient
+
+
+def correct_gradients(graph: Graph, operators: Container[str], **marks: str) -> Graph:
+    """Replaces the wrong nodes among `operators`. Each added node gets the attributes `marks`."""
+
+    def rewriter(node: Node) -> Replacement:
+        def emit(op: str, inputs: Sequence[Value], **attrs: Any) -> Value:
+            return derive(op, inputs, name=node.name if op == node.op else "", **attrs, **marks)
+
+        if node.op not in operators or not is_wrong(node):
+            return None
+        op, inputs, attrs = equivalent(node.op, node.inputs, node.attrs, emit)
+        return node.replace(op=op, inputs=inputs, attrs=attrs)
+
+    return graph.map(rewriter) if any(node.op in operators for node in graph.nodes) else graph
