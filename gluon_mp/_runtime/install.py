@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import mxnet as mx
-import numpy as np
 from mxnet import autograd, nd
 from mxnet.base import _LIB
 from mxnet.gluon import Block, Constant, HybridBlock, Parameter, ParameterDict
@@ -16,6 +15,7 @@ from mxnet.numpy import multiarray
 from .._arrays import bfloat16_arrays as arrays
 from .._arrays import half_parameters as halves
 from .._mxnet import patches
+from .._mxnet.gluon import shortcuts
 from .._mxnet.patches import Hold, Patch
 from .._mxnet.trainers import StockTrainer
 from . import lazy, scope, statistics
@@ -67,8 +67,6 @@ def _new_optimizer(original: Original, module: Any, *args: Any, **kwargs: Any) -
         on_module(module)
 
 
-_device = lazy.answering(lambda value: value.trace.context)
-
 #: For a Trainer that may skip a step, and must then restore running statistics.
 STATISTICS = (Patch(Parameter, "data", _data), Patch(Parameter, "set_data", _set_data))
 
@@ -97,11 +95,15 @@ MIXED = (
     # A deferred result answers these properties without being computed.
     Patch(nd.NDArray, "__getattr__", lazy.missing_attribute),
     Patch(nd.NDArray, "shape", lazy.shape),
-    Patch(nd.NDArray, "dtype", lazy.answering(lambda value: np.float32)),
-    Patch(nd.NDArray, "stype", lazy.answering(lambda value: "default")),
-    Patch(nd.NDArray, "context", _device),
-    Patch(mx.np.ndarray, "context", _device),
-    Patch(mx.np.ndarray, "ctx", _device),
+    Patch(mx.np.ndarray, "shape", lazy.shape),
+    Patch(nd.NDArray, "dtype", lazy.dtype),
+    Patch(nd.NDArray, "stype", lazy.stype),
+    *(Patch(c, n, lazy.device) for c in (nd.NDArray, mx.np.ndarray) for n in ("context", "ctx")),
+    # Quicker forms of stock's checks, which pay for the other patches.
+    Patch(register, "_verify_all_legacy_ndarrays", shortcuts.check_legacy_arguments),
+    Patch(register, "_verify_all_np_ndarrays", shortcuts.check_numpy_arguments),
+    Patch(mx.gluon.block, "_check_all_np_ndarrays", shortcuts.check_numpy_results),
+    Patch(mx.gluon.block, "_gather_type_ctx_info", shortcuts.describe_inputs),
     # Calls that must flush deferred operators first. Writes need no patch: see `_native/watch.py`.
     Patch(_LIB, "MXAutogradBackwardEx", backward.around),
     Patch(_LIB, "MXAutogradMarkVariables", blocks.mark_variables),

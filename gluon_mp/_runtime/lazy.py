@@ -11,11 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet import nd
 
 from .._mxnet.arrays import new_handle
+from .._mxnet.gluon import shortcuts
 from .._mxnet.storage import short_shape
 
+Getter = Callable[[nd.NDArray], Any]
 #: The results that have not been computed, by the `id` of their proxies.
 pending: dict[int, "LazyValue"] = {}
 
@@ -79,17 +82,21 @@ def missing_attribute(original: Any, array: nd.NDArray, name: str) -> Any:
     return object.__getattribute__(materialize(array) if name == "handle" else array, name)
 
 
-def shape(original: Callable[[nd.NDArray], Any], array: nd.NDArray) -> Any:
-    """`NDArray.shape`. It is quicker than stock's, which offsets what the other patches cost."""
+def shape(original: Getter, array: nd.NDArray) -> Any:
+    """`NDArray.shape`. A proxy answers this and the properties below without a flush."""
     value = pending.get(id(array))
     return value.shape if value else short_shape(array) or original(array)
 
 
-def answering(answer: Callable[[LazyValue], Any]) -> Callable[..., Any]:
-    """A patch for a property, such as `dtype`, that a proxy can answer without a flush."""
+def dtype(original: Getter, array: nd.NDArray) -> Any:
+    return np.float32 if id(array) in pending else shortcuts.dtype(original, array)
 
-    def around(original: Callable[[nd.NDArray], Any], array: nd.NDArray) -> Any:
-        value = pending.get(id(array))
-        return answer(value) if value else original(array)
 
-    return around
+def stype(original: Getter, array: nd.NDArray) -> Any:
+    return "default" if id(array) in pending else original(array)
+
+
+def device(original: Getter, array: nd.NDArray) -> Any:
+    # Each call needs a new object, since a Context stores the one that `with` must restore.
+    value = pending.get(id(array))
+    return mx.Context(value.trace.context) if value else shortcuts.device(original, array)

@@ -252,3 +252,18 @@ def test_a_deferred_result_refuses_a_shape_of_another_size(shape):
         return h
 
     assert (floats(in_block(act)) == 2).all()
+
+
+def test_nested_blocks_on_a_deferred_result_restore_the_default_device():
+    layer, inner = doubling(), nn.HybridSequential()
+    layer.collect_params().reset_ctx(mx.cpu(1))
+    inner.add(nn.Activation("relu"))
+
+    class Outer(nn.Block):
+        def forward(self, x):
+            return inner(layer(x))
+
+    amp.init("bfloat16")
+    with mx.cpu(2):
+        assert Outer()(nd.ones(SHAPE, mx.cpu(1))).context == mx.cpu(1)
+        assert mx.current_context() == mx.cpu(2)

@@ -7,7 +7,7 @@ from typing import Any
 from mxnet import nd
 
 from ...._arrays.nesting import arrays_in
-from ...._dtypes import BFLOAT16, FLOAT32, HALVES
+from ...._dtypes import BFLOAT16, CODES, FLOAT32, HALVES
 from ...._ir.graph import Role
 from ...._mxnet.arrays import (
     NUMPY_BFLOAT16,
@@ -23,6 +23,7 @@ from ...._mxnet.compat import attribute_text
 from ...._mxnet.gluon import blocks
 from ...._mxnet.gluon.sync_norms import SYNC_NORM, refuse_deadlock
 from ...._mxnet.registry import name_of_handle, operator_symbol
+from ...._mxnet.storage import fields_at
 from ...._native import program
 from ...._ops import CONVOLUTIONS, LAYER_PRODUCTS, LOSS_HEADS, PRODUCTS
 from ... import scope
@@ -30,13 +31,16 @@ from ...launch.input_specs import tracked, tracked_arrays
 from ...launch.launch import tally
 from ...lazy import is_deferred, materialize, pending
 from . import immediate, stock_faults, trace
-from .dispatch import Route, Situation, dispatch
+from .dispatch import TOO_SMALL, Route, Situation, dispatch
 from .templates import Shape, Template
 
 #: A matmul with fewer multiplications gains less than a launch costs, so stock runs it.
 SMALLEST_PRODUCT = 1 << 21
 #: The operators that may leave stock's route even when all their inputs are float32.
 _NOTABLE = PRODUCTS | LOSS_HEADS | stock_faults.OPERATORS | {SYNC_NORM}
+#: Those of them whose route depends on more than their size and `stock_faults.applies`.
+_NEVER_QUICK = CONVOLUTIONS | LOSS_HEADS | {"RNN", SYNC_NORM}
+_HALF_CODES, _HALF_NAMES = {CODES[name] for name in HALVES}, {*HALVES, NUMPY_BFLOAT16}
 
 
 def invoke(
@@ -52,14 +56,15 @@ def invoke(
     """Around `_imperative_invoke`, through which every generated operator function calls MXNet."""
     op, thread, policy = name_of_handle(handle), scope.thread, scope.active_policy()
     stock = call_operator if is_stock_invoke(original) else original
-    # The fast path, for the many float32 calls that `dispatch` would send to stock anyway.
-    is_plain = out is None and op not in _NOTABLE and "dtype" not in keys
-    if is_plain and not (thread.trace or thread.observer or (policy and policy.low_ops)):
+    # The quick way to stock, for the many calls that `dispatch` would send there anyway.
+    if not (thread.observer or (policy and policy.low_ops)):
         for x in inputs:
-            if _dtype_of(x) in HALVES:
+            if id(x) in pending or fields_at(x.handle.value).dtype in _HALF_CODES:
                 break
         else:
-            return stock(handle, inputs, keys, values, out, is_numpy, returns_list)
+            is_plain = out is None and op not in _NOTABLE and "dtype" not in keys
+            if is_plain or _gains_nothing(op, inputs, keys, values, out):
+                return stock(handle, inputs, keys, values, out, is_numpy, returns_list)
     if is_numpy and "dtype" in keys:
         values = [BFLOAT16 if str(value) == NUMPY_BFLOAT16 else value for value in values]
     if op == "_zeros":  # stock's works in every dtype
@@ -90,6 +95,39 @@ def invoke(
     return stock(handle, inputs, keys, values, out, is_numpy, returns_list)
 
 
+def _gains_nothing(
+    op: str, inputs: Sequence[nd.NDArray], keys: list[str], values: list[Any], out: Any
+) -> bool:
+    """True if stock must run this call, whose inputs are not deferred or 16-bit. Else unsure."""
+    if "dtype" in keys and str(values[keys.index("dtype")]) in _HALF_NAMES:
+        return False
+    if out is not None and (
+        scope.thread.trace or any(_dtype_of(x) in HALVES for x in arrays_in(out))
+    ):
+        return False
+    if op not in _NOTABLE:
+        return True
+    if op in _NEVER_QUICK or stock_faults.applies(op, inputs):
+        return False
+    if op not in PRODUCTS:
+        return True
+    attrs, policy = (
+        tuple(zip(keys, map(attribute_text, values), strict=True)),
+        scope.casting_policy(),
+    )
+    if not policy or policy.fp32_ops or policy.conditional_fp32_ops or scope.thread.autocasts:
+        return False  # `dispatch` has another reason to give
+    if not _is_small(op, attrs, _shapes_of(inputs), SMALLEST_PRODUCT):
+        return False
+    if op not in tally.get(TOO_SMALL, ()) and scope.is_in_model():
+        tally[TOO_SMALL].add(op)
+    return True
+
+
+def _shapes_of(arrays: Sequence[nd.NDArray]) -> tuple[Shape, ...]:
+    return tuple([tracked_arrays.get(id(x), x).shape for x in arrays])
+
+
 def _dtype_of(x: nd.NDArray) -> str:
     if id(x) in pending:
         return FLOAT32
@@ -110,7 +148,7 @@ def _describe(call: Call) -> tuple[Situation, list[nd.NDArray]]:
     is_small = needs_core = False
     if policy and op in PRODUCTS:
         needs_core = stock_faults.needs_core(call)
-        shapes = tuple(tracked_arrays.get(id(x), x).shape for x in call.inputs)
+        shapes = _shapes_of(call.inputs)
         is_small = op not in policy.low_ops and _is_small(op, attrs, shapes, SMALLEST_PRODUCT)
         if needs_core:
             weights = [call.inputs[1]]
