@@ -228,6 +228,25 @@ def test_a_frozen_backbone_stays_in_16_bits_and_keeps_winograd():
     ] * 3
 
 
+def test_a_relu_on_a_float32_sum_of_zero_passes_no_gradient():
+    # The second layer undoes the first, so that the ReLU gets zeros, and a mean makes both float32.
+    first, second = nn.Conv2D(32, 3, padding=1), nn.Conv2D(32, 1, use_bias=False)
+    last = nn.Conv2D(32, 1, use_bias=False)
+
+    def forward(F, x, *layers):
+        h = first(x)
+        return last(F.mean(F.relu(second(h) + h), axis=(2, 3), keepdims=True))
+
+    net, x = Model(forward, first, second, last), nd.round(exact((2, 32, 8, 8)))
+    initialize(net, x)
+    first.weight.set_data(nd.round(exact((32, 32, 3, 3), 1, 0.3)))
+    first.bias.set_data(nd.full(32, 0.5))
+    second.weight.set_data(-nd.eye(32).reshape(32, 32, 1, 1))
+    amp.init("bfloat16", guard=False)
+    y, gradients = run_block(net, [x], True, True)
+    assert not y.any() and not any(gradient.any() for gradient in gradients.values())
+
+
 def test_a_float32_layer_with_a_frozen_weight_trains_its_bias():
     net, x = nn.Dense(3, in_units=4), exact((5, 4))
     net.initialize()

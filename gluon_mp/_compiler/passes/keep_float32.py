@@ -260,4 +260,5 @@ def _need_of_operands(node: Node, need: _Need, setting: Setting) -> _Need:
     is_float32 = op.is_product or node.attrs.get("dtype") == FLOAT32
     if is_float32 or why_float32(node.op, node.attrs, setting):
         need |= _Need.OPERATOR
-    return need
+    # The gradient of a ReLU, `clip` or maximum is a comparison, which Winograd's noise can flip.
+    return need | _Need.EXACT if need and node.wants_gradient else need
