@@ -14,7 +14,7 @@ from mxnet.ndarray._internal import _imperative_invoke
 
 from .. import _dtypes
 from .compat import attribute_text
-from .storage import fields_at
+from .storage import fields_at, word_at
 
 #: What `mx.np` calls MXNet's structured bfloat16 dtype.
 NUMPY_BFLOAT16 = _dtypes.for_mxnet(_dtypes.BFLOAT16).name
@@ -154,7 +154,18 @@ def history_by(node_name: bytes) -> History:
 
 
 def history_of(array: nd.NDArray) -> History:
-    return history_by(node_name_of(array))
+    # `node_name_of` is slow for most constants, since MXNet throws an exception with a stack trace.
+    node = fields_at(array.handle.value).node
+    if not node:
+        return History.CONSTANT
+    if word_at(node):
+        return history_by(node_name_of(array))
+    gradient = ctypes.c_void_p()
+    _LIB.MXNDArrayGetGrad(array.handle, ctypes.byref(gradient))
+    if not gradient:
+        return History.CONSTANT
+    _LIB.MXNDArrayFree(gradient)
+    return History.LEAF
 
 
 def mode() -> tuple[bool, bool]:

@@ -2,13 +2,14 @@
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
+from ctypes import byref
 from typing import Any
 
 import mxnet as mx
-from mxnet import nd
-from mxnet.base import _LIB
+from mxnet import _global_var, nd
+from mxnet.base import _LIB, check_call
 
-_stock_call = nd.CachedOp.__call__
+_Handles, _Codes = ctypes.POINTER(ctypes.c_void_p), ctypes.POINTER(ctypes.c_int)
 
 
 def create(
@@ -47,13 +48,26 @@ def run(
             after(name.decode(), op.decode())
 
         set_hook(cached_op, finished, False)
+    return run_on_handles(cached_op, handles_of(arrays))
+
+
+def handles_of(arrays: Sequence[nd.NDArray | None]) -> ctypes.Array[ctypes.c_void_p]:
+    return (ctypes.c_void_p * len(arrays))(*[None if x is None else x.handle for x in arrays])
+
+
+def run_on_handles(
+    cached_op: nd.CachedOp, handles: ctypes.Array[ctypes.c_void_p]
+) -> list[nd.NDArray]:
     # End any open `mx.engine.bulk` batch first. The engine counts a write only after its whole
     # batch has run, and the core relies on that count to see that a cached weight has changed.
-    size = ctypes.c_int()
-    _LIB.MXEngineSetBulkSize(0, ctypes.byref(size))
+    size, count, results, stypes = ctypes.c_int(), ctypes.c_int(), _Handles(), _Codes()
+    _LIB.MXEngineSetBulkSize(0, byref(size))
     try:
-        results = _stock_call(cached_op, *arrays)
+        outputs = byref(count), byref(results), byref(stypes)
+        inputs = ctypes.c_int(len(handles)), handles
+        check_call(_LIB.MXInvokeCachedOpEx(cached_op.handle, *inputs, *outputs))
     finally:
         if size.value:
-            _LIB.MXEngineSetBulkSize(size.value, ctypes.byref(size))
-    return results if isinstance(results, list) else [results]
+            _LIB.MXEngineSetBulkSize(size.value, byref(size))
+    wrap = _global_var._np_ndarray_cls if cached_op.is_np_sym else _global_var._ndarray_cls
+    return [wrap(ctypes.c_void_p(results[i]), True, stypes[i]) for i in range(count.value)]

@@ -1,9 +1,11 @@
 """Access to an MXNet optimizer's private update counts, learning rates and running values."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import repeat
+from operator import add, is_, mul
 from typing import Any
 
 import mxnet as mx
@@ -52,7 +54,21 @@ def advance(
     optimizer: Optimizer, indices: Sequence[Any]
 ) -> tuple[list[float], list[float], list[int]]:
     """Increments each weight's update count. Returns learning rates, weight decays and counts."""
-    if optimizer.lr_scheduler is None or isinstance(optimizer, SGD | LARS):
+    counts, scheduler = optimizer._index_update_count, optimizer.lr_scheduler
+    new = list(map(add, map(counts.get, indices, repeat(optimizer.begin_num_update)), repeat(1)))
+    # MXNet asks the scheduler again for each weight, except in SGD and LARS. Its own schedulers
+    # then give all weights one rate, unless a later weight has had more updates than the first.
+    is_stocks = type(scheduler).__module__ == mx.lr_scheduler.__name__
+    has_one_rate = scheduler is None or isinstance(optimizer, SGD | LARS)
+    has_one_rate = has_one_rate or (is_stocks and max(new) <= max(new[0], optimizer.num_update))
+    if has_one_rate and _has_plain_rates(optimizer) and len(set(indices)) == len(indices):
+        counts.update(zip(indices, new, strict=True))
+        optimizer.num_update = max(optimizer.num_update, *new)
+        lr = optimizer.lr if scheduler is None else scheduler(optimizer.num_update)
+        lrs = list(map(mul, repeat(lr), _multipliers(optimizer, "lr_mult", indices)))
+        wds = map(mul, repeat(optimizer.wd), _multipliers(optimizer, "wd_mult", indices))
+        return lrs, list(wds), new
+    if has_one_rate:
         optimizer._update_count(indices)
         lrs = optimizer._get_lrs(indices)
     else:
@@ -60,8 +76,21 @@ def advance(
         for index in indices:
             optimizer._update_count(index)
             lrs.append(optimizer._get_lr(index))
-    counts = optimizer._index_update_count
     return lrs, optimizer._get_wds(indices), [counts[index] for index in indices]
+
+
+def _has_plain_rates(optimizer: Optimizer) -> bool:
+    """Whether it counts updates and finds each weight's rates with the base class's methods."""
+    names = "_update_count", "_get_lr", "_get_lrs", "_get_wds"
+    found = (getattr(getattr(optimizer, name), "__func__", None) for name in names)
+    return all(map(is_, found, map(vars(Optimizer).get, names)))
+
+
+def _multipliers(optimizer: Optimizer, name: str, indices: Sequence[Any]) -> Iterable[float]:
+    """Each weight's "lr_mult" or "wd_mult": its Parameter's, or else the optimizer's for it."""
+    params, table = list(map(optimizer.param_dict.get, indices)), getattr(optimizer, name)
+    by_name = map(table.get, map(optimizer.idx2name.get, indices), repeat(1.0))
+    return map(getattr, params, repeat(name), map(table.get, indices, by_name))
 
 
 def _carried(optimizer: Optimizer) -> dict[str, Any]:
@@ -109,6 +138,6 @@ def begin_call(
         _keep_replicas_equal(optimizer, indices, device)
     if isinstance(optimizer, SGD | LARS) and optimizer.lr_scheduler is not None:
         counts, start = optimizer._index_update_count, optimizer.begin_num_update
-        latest = max(counts.get(index, start) for index in indices)
+        latest = max(map(counts.get, indices, repeat(start)))
         optimizer.num_update = max(optimizer.num_update, latest + 1)
     return partial(_rewind, optimizer, _carried(optimizer) if isinstance(optimizer, LARS) else {})

@@ -4,13 +4,15 @@ An NDArray begins with a `shared_ptr` to its `Chunk`, which all its views share.
 """
 
 import ctypes
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from mxnet import nd
 from mxnet.base import _LIB, check_call
 
 _WORD = ctypes.sizeof(ctypes.c_void_p)
+_value_of = operator.attrgetter("value")
 #: NDArray::Chunk::Reorder2Default, which only a build with oneDNN has.
 MAKE_PLAIN = "_ZN5mxnet7NDArray5Chunk15Reorder2DefaultEv"
 #: A Chunk has its allocation, a vector, oneDNN's `shared_ptr`, the engine's variable, and then
@@ -37,10 +39,25 @@ class _Fields(ctypes.Structure):
         ("heap", ctypes.c_size_t),
         ("byte_offset", ctypes.c_size_t),
         ("dtype", ctypes.c_int),
+        ("is_reused", ctypes.c_bool),
+        ("storage_type", ctypes.c_int),
+        ("node", ctypes.c_size_t),  # in autograd's graph; its first member is its operator, or null
     )
 
 
 fields_at = _Fields.from_address
+word_at = ctypes.c_size_t.from_address
+
+
+class AutogradNodes:
+    """Reads the autograd nodes of many arrays without a loop in Python. Keep the arrays alive."""
+
+    def __init__(self, arrays: Iterable[nd.NDArray]) -> None:
+        self._nodes = [word_at(x.handle.value + _Fields.node.offset) for x in arrays]
+
+    def has_computed(self) -> bool:
+        """Whether a recorded operator has written any of the arrays."""
+        return any(map(word_at, filter(None, map(_value_of, self._nodes))))
 
 
 def short_shape(array: nd.NDArray) -> tuple[int, ...] | None:

@@ -99,11 +99,11 @@ class TrainerInternals:
             updater.update(indices, weights, grads)
             return
         states = updater.states
-        for index, weight in zip(indices, weights, strict=True):
+        for index, weight in zip(indices, weights, strict=True) if {*indices} - {*states} else ():
             if index not in states:
                 states[index] = optimizer.create_state_multi_precision(index, weight)
                 updater.states_synced[index] = True
-        optimizer.update_multi_precision(indices, weights, grads, [states[i] for i in indices])
+        optimizer.update_multi_precision(indices, weights, grads, list(map(states.get, indices)))
 
     def load_pickle(self, path: Any) -> None:
         """Loads states as MXNet's `load_states` does, but without creating a kvstore."""

@@ -1,9 +1,10 @@
-"""Python bindings for the native core's fused optimizer step and its sums of squares."""
+"""Python bindings for the native core's fused optimizer step, sums of squares and copies."""
 
 import ctypes
 import functools
+import operator
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -46,6 +47,10 @@ def _c_array(code: str, values: Sequence[Any]) -> bytes:
     return struct.pack(f"{len(values)}{code}", *values)
 
 
+def _handles(arrays: Sequence[nd.NDArray]) -> bytes:
+    return _c_array("Q", list(map(operator.attrgetter("handle.value"), arrays)))
+
+
 def as_number(setting: Any) -> float:
     """An optimizer's setting as a number. None gives 0, and a one-element NDArray its value."""
     return setting.asscalar() if isinstance(setting, nd.NDArray) else setting or 0
@@ -58,35 +63,41 @@ class FusedStep:
     read from the attributes of `settings`. The caller keeps the rows' arrays alive until `push`.
     """
 
-    def __init__(self, library: ctypes.CDLL, kernel: str, settings: Any, rows: list[Row]) -> None:
-        self._library, self._kernel, self._settings = library, kernel.encode(), settings
+    def __init__(self, library: ctypes.CDLL, kernel: str, rows: list[Row]) -> None:
+        self._library, self._kernel = library, kernel.encode()
         self._set_rows(rows)
 
     def _set_rows(self, rows: list[Row]) -> None:
         self._rows, self._table = rows, _c_array("Q", [*chain.from_iterable(rows)])
 
-    def _shared(self) -> bytes:
+    def _shared(self, settings: Any) -> bytes:
         names = _setting_names(self._library, self._kernel, False)
-        return _c_array("d", [as_number(getattr(self._settings, name)) for name in names])
+        return _c_array("d", [as_number(getattr(settings, name)) for name in names])
 
-    def drop_unfit(self, needs_master: bool) -> list[int]:
+    def fits(self, settings: Any, needs_master: bool, flags: Any = None) -> bool:
+        """Whether the kernel can take every row. It sets each row's entry in `flags` if it can."""
+        count, check = len(self._rows), self._library.gmp_step_check
+        flags = flags or (ctypes.c_bool * count)()
+        shared = self._shared(settings)
+        return not check(self._kernel, shared, self._table, count, needs_master, flags)
+
+    def drop_unfit(self, settings: Any, needs_master: bool) -> list[int]:
         """Drops the rows that the kernel cannot take, and returns their positions."""
         count = len(self._rows)
         fits = (ctypes.c_bool * count)()
-        check = self._library.gmp_step_check
-        if not check(self._kernel, self._shared(), self._table, count, needs_master, fits):
+        if self.fits(settings, needs_master, fits):
             return []
         self._set_rows([row for row, fit in zip(self._rows, fits, strict=True) if fit])
         return [at for at in range(count) if not fits[at]]
 
-    def push(self, per_tensor: Mapping[str, Sequence[float]]) -> None:
+    def push(self, settings: Any, per_tensor: Mapping[str, Sequence[float]]) -> None:
         """Queues the step. `per_tensor` maps each per-tensor setting to a value for every row."""
         names, count = _setting_names(self._library, self._kernel, True), len(self._rows)
         values = chain.from_iterable(per_tensor[name] for name in names)
         columns = struct.pack(f"{len(names) * count}d", *values)
         if count:
             step = self._library.gmp_step
-            check_call(step(self._kernel, self._shared(), columns, self._table, count))
+            check_call(step(self._kernel, self._shared(settings), columns, self._table, count))
 
 
 def sum_of_squares(arrays: Sequence[nd.NDArray], ctx: mx.Context) -> nd.NDArray | None:
@@ -99,7 +110,19 @@ def sum_of_squares(arrays: Sequence[nd.NDArray], ctx: mx.Context) -> nd.NDArray 
     if library is None:
         return None
     sums = empty_doubles(len(arrays), ctx.device_id)
-    handles = _c_array("Q", [array.handle.value for array in arrays])
-    status = library.gmp_sum_of_squares(handles, len(arrays), sums.handle)
+    status = library.gmp_sum_of_squares(_handles(arrays), len(arrays), sums.handle)
     check_call(min(status, 0))
     return None if status else sums
+
+
+def copier(sources: Sequence[nd.NDArray], targets: Sequence[nd.NDArray]) -> Callable[[], None]:
+    """A function that copies each of these dense CPU arrays to its target, in one engine call."""
+    library, arrays = _connect(loader.loaded()), [*sources, *targets]
+
+    def copy() -> None:
+        status = library.gmp_copy_arrays(_handles(arrays), len(sources))
+        check_call(min(status, 0))
+        if status:
+            raise ValueError("an array and its copy differ in shape, dtype or device")
+
+    return copy

@@ -35,7 +35,7 @@ def _data(original: Original, param: Parameter, ctx: mx.Context | None = None) -
     array = original(param, ctx)
     input_specs.track(param, array)
     if param.grad_req == "null" and autograd.is_training():
-        statistics.before_use(param, is_hybridized=hybrid.thread.caller is not None)
+        statistics.before_use(param)
     return array
 
 
@@ -68,14 +68,17 @@ def _new_optimizer(original: Original, module: Any, *args: Any, **kwargs: Any) -
 
 
 #: For a Trainer that may skip a step, and must then restore running statistics.
-STATISTICS = (Patch(Parameter, "data", _data), Patch(Parameter, "set_data", _set_data))
+STATISTICS = (
+    Patch(Parameter, "data", _data),
+    Patch(Parameter, "set_data", _set_data),
+    Patch(HybridBlock, "_call_cached_op", hybrid.call_block),
+)
 
 #: For `amp.init`, and for a Block with 16-bit parameters.
 MIXED = (
     *STATISTICS,
     # The three front ends. Every `nd` and `np` operator function calls `_imperative_invoke`.
     Patch(register, "_imperative_invoke", operators.invoke),
-    Patch(HybridBlock, "_call_cached_op", hybrid.call_block),
     Patch(nd.CachedOp, "__call__", hybrid.call_graph),
     Patch(mx.executor.Executor, "forward", executor.forward),
     Patch(mx.executor.Executor, "backward", executor.backward),
@@ -189,7 +192,7 @@ def array_reads(by_operator: Original, by_host: Original) -> list[Patch]:
 
 def hold(*wanted: Patch) -> Hold:
     """Installs these patches, for as long as the result lives or until it is released."""
-    input_specs.note_new_gradients()  # `attach_grad` may have been called while they were off
+    input_specs.note_change()  # `attach_grad` may have been called while they were off
     return Hold(patches.installed, wanted)
 
 

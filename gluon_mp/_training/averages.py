@@ -92,9 +92,10 @@ class EMA:
         unfit: Any = range(len(params))
         if params and (library := connected()) is not None:
             rows = [_row(*arrays) for arrays in zip(weights, masters, averages, strict=True)]
-            step = FusedStep(library, "moving_average", SimpleNamespace(share=share), rows)
-            unfit = step.drop_unfit(needs_master=False)
-            step.push({})
+            settings = SimpleNamespace(share=share)
+            step = FusedStep(library, "moving_average", rows)
+            unfit = step.drop_unfit(settings, needs_master=False)
+            step.push(settings, {})
         for at in unfit:
             with autograd.pause():
                 wide = _wide(weights[at], masters[at])

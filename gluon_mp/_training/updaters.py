@@ -1,6 +1,8 @@
 """The Updaters of adopted Trainers and Modules, which keep their states in MXNet's layout."""
 
 import pickle
+from itertools import compress, repeat
+from operator import attrgetter, is_, is_not
 from typing import Any, NamedTuple
 
 import mxnet as mx
@@ -19,6 +21,7 @@ from ..optimizer._storage import float32_moments, float32_weight, set_storage
 
 #: The `master` and `state_dtype` that `gluon-mp run` gives to adopted optimizers.
 default_storage: dict[str, str] = {}
+_MISSING = object()
 
 
 def adopt_optimizer(optimizer: Any) -> Any:
@@ -70,11 +73,16 @@ class StockUpdater(mx.optimizer.Updater):
 
     def update(self, indices: list[Any], weights: list[Any], grads: list[Any]) -> None:
         """Updates the weights in one call of the optimizer."""
-        states = list(map(self.full_state, indices, weights))
+        entries = list(map(self._entries.get, indices))
+        stocks = map(self.states.get, indices, repeat(_MISSING))
+        if not (all(entries) and all(map(is_, map(attrgetter("stock"), entries), stocks))):
+            list(map(self.full_state, indices, weights))
+            entries = list(map(self._entries.get, indices))
+        states = list(map(attrgetter("state"), entries))
         self.optimizer.update_multi_precision(indices, weights, grads, states)
-        for index, state in zip(indices, states, strict=True):
-            entry = self._entries[index]
-            if entry.inner is not state.inner or entry.master is not state.master:
+        for part in attrgetter("inner"), attrgetter("master"):
+            is_replaced = map(is_not, map(part, entries), map(part, states))
+            for index, state in compress(zip(indices, states, strict=True), is_replaced):
                 self.set_state(index, state)
 
     def full_state(self, index: Any, weight: nd.NDArray) -> State:

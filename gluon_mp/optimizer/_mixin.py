@@ -16,7 +16,7 @@ from .._runtime.scope import active_policy
 from .._warnings import warn_once
 from . import _gpu
 from . import _storage as storing
-from ._fused import update_fused
+from ._fused import repeat_fused, update_fused
 from ._state import State, Update, as_nd, in_float32
 from ._stock_states import adopt, blank_state, users_method
 from ._traits import Traits, traits_of
@@ -118,10 +118,13 @@ class MultiPrecisionMixin:
         Example:
             optimizer.update_multi_precision(0, weight, grad, state)
         """
+        masters = keeps_masters(self)
+        if isinstance(weight, list) and repeat_fused(self, index, weight, grad, state, masters):
+            return
         updates = _updates(self, index, weight, grad, state)
         if not updates:
             return
-        device, masters = updates[0].weight.context, keeps_masters(self)
+        device = updates[0].weight.context
         before_each = begin_call(self, [update.name for update in updates], device)
         kernel = self._traits and self._traits.kernel
         updates = update_fused(self, None if is_gpu(device) else kernel, updates, masters)

@@ -226,7 +226,20 @@ class GluonProgram(Writer):
         if wants_gradient:
             self.line(f"{name}.attach_grad({self.pick({'': 3, repr('add'): 1})})")
 
+    def rehearse(self, is_training, wants_gradient=False):
+        """Sometimes runs two passes first, after which a hybridized Block repeats its launch."""
+        if self.style == "hybridized" and self.chance(0.4):
+            with self.block("for _ in range(2):"):
+                self.new_input(wants_gradient=wants_gradient)
+                if is_training:
+                    self.record("x")
+                    with self.block("with attempt():"):
+                        self.backward()
+                else:
+                    self.line(self.call.format("x"))
+
     def inference(self):
+        self.rehearse(is_training=False)
         self.new_input()
         call = self.call.format("x")
         self.line(f"see({f'in_thread(lambda: {call})' if self.chance(0.1) else call})")
@@ -240,6 +253,7 @@ class GluonProgram(Writer):
 
     def training(self):
         wants_gradient = self.model.kind != "tokens" and self.chance(0.6)
+        self.rehearse(True, wants_gradient)
         self.new_input(wants_gradient=wants_gradient)
         self.record("x")
         self.line(*["see(ys)"] * self.chance(0.5))

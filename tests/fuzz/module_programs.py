@@ -62,7 +62,8 @@ class _SymbolProgram(Writer):
         self.line("see(executor.outputs)")
 
     def training(self):
-        self.forward(is_train=True)
+        for _ in range(3 if self.chance(0.25) else 1):  # the third pass repeats a launch
+            self.forward(is_train=True)
         self.line(*["see(executor.outputs)"] * self.chance(0.6))
         if self.chance(0.35):
             self.pick({self.write_parameter: 2, self.wrong_head: 2, self.write_output: 1})()

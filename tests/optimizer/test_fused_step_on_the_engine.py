@@ -69,7 +69,7 @@ def test_a_stock_trainer_makes_few_engine_calls(monkeypatch):
     sizes = []
     monkeypatch.setattr(
         "gluon_mp._native.fused_step.FusedStep.push",
-        lambda self, per_tensor: sizes.append(len(per_tensor["lr"])),
+        lambda self, settings, per_tensor: sizes.append(len(per_tensor["lr"])),
     )
     params = [mx.gluon.Parameter(f"w{i}", shape=1) for i in range(70)]
     for param in params:

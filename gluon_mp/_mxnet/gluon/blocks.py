@@ -94,10 +94,6 @@ def hybridize_flags(block: gluon.HybridBlock) -> dict[str, Any]:
     return dict(block._flags)
 
 
-def compiled_graph(block: gluon.HybridBlock) -> nd.CachedOp | None:
-    return block._cached_op
-
-
 def forget_graph(block: gluon.HybridBlock) -> None:
     block._clear_cached_op()
 

@@ -1,9 +1,14 @@
-"""Quick access to a Parameter's arrays, and to the flag that says `backward` has written one."""
+"""Quick access to a Parameter's arrays, and to the flag that says `backward` has written one.
+
+The functions that a Trainer calls at each step loop with `map`, which runs no Python for each item.
+"""
 
 import ctypes
 import functools
 import mmap
+import operator
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, compress, count, repeat
 from typing import Any
 
 import numpy as np
@@ -27,14 +32,11 @@ def classic(arrays: list[nd.NDArray]) -> list[nd.NDArray]:
     return arrays
 
 
-def storage(param: Parameter) -> list[nd.NDArray] | None:
-    """A parameter's arrays, one for each device, or None. A cast or a move makes a new list."""
-    return param._data
-
-
-def gradient_list(param: Parameter) -> list[nd.NDArray] | None:
-    """A parameter's gradients, or None. A cast, a move or a new `grad_req` makes a new list."""
-    return param._grad
+#: A parameter's arrays, one for each device, or None. A cast or a move makes a new list.
+storage: Callable[[Parameter], list[nd.NDArray] | None] = operator.attrgetter("_data")
+#: A parameter's gradients, or None. A cast, a move or a new `grad_req` makes a new list.
+gradient_list: Callable[[Parameter], list[nd.NDArray] | None] = operator.attrgetter("_grad")
+_request_of, _handle_of = operator.attrgetter("_grad_req"), operator.attrgetter("handle")
 
 
 def weights_of(param: Parameter) -> list[nd.NDArray]:
@@ -47,11 +49,15 @@ def grads_of(param: Parameter) -> list[nd.NDArray]:
 
 def weights_on(device: int, params: Sequence[Parameter], indices: list[int]) -> list[nd.NDArray]:
     """The arrays on one device of the parameters at `indices`, which must be initialised."""
-    return classic([params[index]._data[device] for index in indices])
+    return _on(device, map(storage, map(params.__getitem__, indices)))
 
 
 def grads_on(device: int, params: Sequence[Parameter], indices: list[int]) -> list[nd.NDArray]:
-    return classic([params[index]._grad[device] for index in indices])
+    return _on(device, map(gradient_list, map(params.__getitem__, indices)))
+
+
+def _on(device: int, lists: Iterable[Any]) -> list[nd.NDArray]:
+    return classic(list(map(operator.itemgetter(device), lists)))
 
 
 def show_grads(param: Parameter, arrays: list[nd.NDArray]) -> Callable[[], None]:
@@ -79,11 +85,16 @@ def parameter_dtype(param: Parameter) -> str:
 
 
 def parameter_dtypes(params: Iterable[Parameter]) -> set[str]:
-    return {_dtype_name(dtype) for dtype in {param._dtype for param in params}}
+    return {_dtype_name(dtype) for dtype in set(map(operator.attrgetter("_dtype"), params))}
 
 
 def trainable(params: Sequence[Parameter]) -> list[int]:
-    return [index for index, param in enumerate(params) if param.grad_req != "null"]
+    return list(compress(count(), map({"write", "add"}.__contains__, map(_request_of, params))))
+
+
+def accumulate(params: Sequence[Parameter]) -> bool:
+    """Whether any of the parameters has `grad_req="add"`."""
+    return "add" in map(_request_of, params)
 
 
 #: The gradients that `backward` has written, keyed by (parameter index, device index). The value
@@ -91,20 +102,23 @@ def trainable(params: Sequence[Parameter]) -> list[int]:
 Fresh = dict[tuple[int, int], list[nd.NDArray]]
 
 
+@functools.lru_cache(16)
+def _places(indices: tuple[int, ...], lengths: tuple[int, ...]) -> list[tuple[int, int]]:
+    return [(i, device) for i, n in zip(indices, lengths, strict=True) for device in range(n)]
+
+
 def take_fresh(params: Sequence[Parameter]) -> Fresh:
     """Finds the gradients that `backward` has written since the last call, and clears the flags."""
-    written = {}
-    flag = ctypes.c_int()
-    pointer = ctypes.byref(flag)
-    read, write = _LIB.MXNDArrayGetGradState, _LIB.MXNDArraySetGradState
-    for index, param in enumerate(params):
-        if param._grad is not None:
-            for device, array in enumerate(param._data):
-                read(array.handle, pointer)
-                if flag.value:
-                    write(array.handle, 0)
-                    written[index, device] = param._grad
-    return written
+    gradients = list(map(gradient_list, params))
+    arrays: list[Any] = list(map(storage, compress(params, gradients)))
+    places = _places(tuple(compress(count(), gradients)), tuple(map(len, arrays)))
+    handles = list(map(_handle_of, chain.from_iterable(arrays)))
+    flags = (ctypes.c_int * len(handles))()
+    pointers = map(ctypes.byref, repeat(flags), count(0, ctypes.sizeof(ctypes.c_int)))
+    list(map(_LIB.MXNDArrayGetGradState, handles, pointers))
+    list(map(_LIB.MXNDArraySetGradState, compress(handles, flags[:]), repeat(0)))
+    lists: Any = map(gradients.__getitem__, map(operator.itemgetter(0), places))
+    return dict(compress(zip(places, lists, strict=True), flags[:]))
 
 
 def still_fresh(params: Sequence[Parameter], fresh: Fresh) -> Fresh:

@@ -1,5 +1,6 @@
 """Casts and flushes at boundaries: calls of Blocks and decorated functions, `record`, and views."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -9,6 +10,7 @@ import mxnet as mx
 import numpy as np
 from mxnet import autograd, nd
 from mxnet.gluon import Block
+from mxnet.gluon.loss import Loss
 from mxnet.ndarray.numpy import _internal as _npi
 
 from ..._arrays.casts import convert, widened
@@ -38,7 +40,7 @@ def _is_floating(item: Any) -> bool:
 
 
 def _is_float32(item: Any) -> bool:
-    return id(item) in pending or (type(item) is nd.NDArray and dtype_of(item) == FLOAT32)
+    return id(item) in pending or (isinstance(item, nd.NDArray) and dtype_of(item) == FLOAT32)
 
 
 def _edge(role: str, call: int, dtype: str | None) -> Callable[[Any], Any]:
@@ -88,34 +90,48 @@ def _as_result(item: Any) -> Any:
 def call_block(original: Original, block: Block, *args: Any) -> Any:
     """Around `Block.__call__`. The outermost Block's results are flushed, and made float32."""
     running = scope.thread.blocks
-    if before_model and not running:
-        before_model(block, args)
-    if on_model and not running:
-        on_model(block)
+    if not running and (before_model or on_model):
+        _before_outermost(block, args)
     # Widen a Loss's inputs first: some, like GluonCV's, cast labels to the predictions' dtype.
-    if isinstance(block, mx.gluon.loss.Loss) and not all(map(_is_float32, args)):
+    if isinstance(block, Loss) and not all(map(_is_float32, args)):
         args = map_leaves(_edge(annotations.FLOAT, next(_calls), FLOAT32), args)
+    if blocks.is_kept(block):
+        original = functools.partial(_call_kept, original)
     if not running:
-        scope.thread.model_inputs = args
+        return _call_outermost(original, block, args)
     running.append(block)
     try:
-        if blocks.is_kept(block):
-            result = call_as(annotations.FLOAT, original, (block, *args), {}, False, True)
-        else:
-            result = original(block, *args)
-        if len(running) > 1:
-            return result
+        return original(block, *args)
+    finally:
+        running.pop()
+
+
+def _before_outermost(block: Block, args: tuple[Any, ...]) -> None:
+    if before_model:
+        before_model(block, args)
+    if on_model:
+        on_model(block)
+
+
+def _call_kept(original: Original, *args: Any) -> Any:
+    return call_as(annotations.FLOAT, original, args, {}, False, True)
+
+
+def _call_outermost(original: Original, block: Block, args: tuple[Any, ...]) -> Any:
+    thread = scope.thread
+    thread.model_inputs = args
+    thread.blocks.append(block)
+    try:
+        result = original(block, *args)
         scope.flush_trace()
         return map_leaves(_as_result, result)
     except BaseException:
-        if len(running) == 1:
-            with suppress(Exception):  # the Block may have stored a deferred result
-                scope.flush_trace()
+        with suppress(Exception):  # the Block may have stored a deferred result
+            scope.flush_trace()
         raise
     finally:
-        running.pop()
-        if not running:
-            scope.thread.model_inputs, scope.thread.has_safe_layers = (), False
+        thread.blocks.pop()
+        thread.model_inputs, thread.has_safe_layers = (), False
 
 
 def leave_recording(original: Original, manager: Any, *error: Any) -> None:
@@ -137,7 +153,7 @@ def mark_variables(original: Original, count: Any, handles: Any, requests: Any, 
             gradient_routing.note_requests(handles[:size], requests[:size])
         return status
     finally:
-        input_specs.note_new_gradients()
+        input_specs.note_new_gradients(handles[:size])
 
 
 def after_deferred(original: Original, *args: Any) -> Any:

@@ -16,6 +16,7 @@ from ..._warnings import warn_once
 from .. import scope
 from ..launch.input_specs import tracked_arrays, wants_gradient
 from ..launch.launch import launch, tally
+from ..launch.repeat import Repeats
 from .backward import freeing_activations
 from .executor_groups import converted, group_of
 
@@ -48,6 +49,7 @@ class _Bound:
         self._tracking = [] if self.obstacle else self.group.arguments(self.model, bound)
         self._arguments = {id(each.argument.array): each.argument for each in self._tracking}
         self._arrays = [each.argument.array for each in self._tracking]
+        self._repeats = Repeats()
 
     def _obstacle(self, executor: Any, bound: dict[str, binding.Bound]) -> str | None:
         if not bound:
@@ -65,7 +67,8 @@ class _Bound:
         self._free_others(recording)
         tracked_arrays.update(self._arguments)
         with autograd.record(training) if recording else autograd.pause(training):
-            results = launch(self.model, self._arrays)
+            results = self._repeats.run(self.model)
+            results = results or launch(self.model, self._arrays, repeats=self._repeats)
         self.is_ours, self.is_recorded, self.was_training = True, recording, training
         self.results, self.has_run_backward = results if recording else [], False
         if self.trains and not recording:

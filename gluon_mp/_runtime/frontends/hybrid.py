@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mxnet import nd
+from mxnet import Context, autograd, current_context, nd
 from mxnet.gluon import HybridBlock
 
 from ..._arrays.casts import widened
@@ -14,11 +14,12 @@ from ..._compiler import exported
 from ..._dtypes import HALVES
 from ..._mxnet import cached_ops
 from ..._mxnet.arrays import dtype_of
-from ..._mxnet.gluon import blocks
+from ..._mxnet.gluon import blocks, graph_inputs
 from ..._warnings import warn_once
 from .. import block_flags, lazy, scope, statistics
 from ..launch import loss_heads
 from ..launch.launch import Model, launch
+from ..launch.repeat import Repeats
 from .eager import trace
 from .eager.templates import Template, template_of_graph
 from .exporting import ConvertedBlock
@@ -27,12 +28,29 @@ from .exporting import ConvertedBlock
 class Traced:
     """A hybridized Block as MXNet has traced it."""
 
-    def __init__(self, block: HybridBlock, kept: frozenset[int]) -> None:
+    def __init__(self, block: HybridBlock, kept: frozenset[int], stock: nd.CachedOp) -> None:
         self.block: Callable[[], Any] = weakref.ref(block)
         #: The ids of its descendants that had the `keep_fp32` flag when it was traced.
         self.kept, self.flags_version = kept, block_flags.version
         #: MXNet's own `CachedOp`. If the Block has another one, it has been traced again.
-        self.stock: nd.CachedOp | None = None
+        self.stock = stock
+        self.inputs = graph_inputs.GraphInputs(block)
+        params = graph_inputs.parameters(block)
+        auxiliary = set(blocks.traced_symbol(block)[0].list_auxiliary_states())
+        statistics.note_auxiliary(param for param in params if param.name in auxiliary)
+        self.statistics = statistics.Group(params)
+        #: What `inputs.identity` gave at the last call, and the launches on those arrays by device.
+        self._repeats: tuple[Any, dict[Context, Repeats]] = None, {}
+
+    def repeats(self, block: HybridBlock) -> Repeats | None:
+        """The earlier launches on the arrays that the Block's parameters have now."""
+        identity, (known, by_device) = self.inputs.identity(block), self._repeats
+        if identity is None or not self.inputs.is_plain:
+            return None
+        if identity != known:
+            self._repeats = _, by_device = identity, {}
+        device = current_context()
+        return by_device.get(device) or by_device.setdefault(device, Repeats(self.inputs.places))
 
     @functools.cached_property
     def model(self) -> Model:
@@ -61,7 +79,7 @@ class Traced:
 
 class _Thread(threading.local):
     #: The hybridized Block that is gathering its inputs, and is about to call its `CachedOp`.
-    caller: Traced | None = None
+    caller: tuple[Traced | None, Repeats | None] = None, None
 
 
 thread = _Thread()
@@ -70,45 +88,61 @@ traces: weakref.WeakKeyDictionary[HybridBlock, Traced] = weakref.WeakKeyDictiona
 
 def call_block(original: Callable[..., Any], block: HybridBlock, *args: Any) -> Any:
     """Around `HybridBlock._call_cached_op`, which checks the arguments and gathers the arrays."""
-    traced = traces.get(block)
-    if traced is None or traced.flags_version != block_flags.version:
-        kept = frozenset(id(child) for child in blocks.descendants(block) if blocks.is_kept(child))
-        if kept != (traced.kept if traced else frozenset()):
-            blocks.forget_graph(block)
-        if traced is None or kept != traced.kept:
-            traced = traces[block] = Traced(block, kept)
-        traced.flags_version = block_flags.version
-    previous, thread.caller = thread.caller, traced
+    traced = _traced(block, args)
+    if autograd.is_training():
+        traced.statistics.before_pass()
+    repeats = traced.repeats(block)
+    is_repeatable = repeats and not (blocks.op_hook(block) or _template_to_defer(traced))
+    if repeats and is_repeatable and (data := traced.inputs.data(block, args)):
+        scope.flush_trace()
+        if results := repeats.run(traced.model, data):
+            return graph_inputs.structured(block, results)
+    previous, thread.caller = thread.caller, (traced, repeats)
     try:
         return original(block, *args)
     finally:
         thread.caller = previous
 
 
+def _traced(block: HybridBlock, args: Sequence[Any]) -> Traced:
+    traced = traces.get(block)
+    kept = traced.kept if traced else frozenset()
+    if traced is None or traced.flags_version != block_flags.version:
+        now = frozenset(id(child) for child in blocks.descendants(block) if blocks.is_kept(child))
+        if now != kept:
+            blocks.forget_graph(block)
+        kept = now
+    stock = graph_inputs.build(block, args)
+    if traced is None or traced.stock is not stock:
+        traced = traces[block] = Traced(block, kept, stock)
+    traced.flags_version = block_flags.version
+    return traced
+
+
+def _template_to_defer(traced: Traced) -> Template | None:
+    """The graph as a step of a trace, if the Block is being called by an eager parent."""
+    is_nested = len(scope.thread.blocks) > 1 and not scope.thread.observer
+    return traced.template if is_nested and scope.is_enabled() else None
+
+
 def call_graph(
     original: Callable[..., Any], cached_op: nd.CachedOp, *arrays: nd.NDArray, **options: Any
 ) -> Any:
     """Around `CachedOp.__call__`."""
-    statistics.take_due()
-    traced = thread.caller
-    if traced is None or blocks.compiled_graph(traced.block()) is not cached_op:
+    traced, repeats = thread.caller
+    if traced is None or traced.stock is not cached_op:
         scope.flush_trace()
         return loss_heads.run_unscaled(functools.partial(original, cached_op, **options), arrays)
-    if traced.stock is not cached_op:
-        block = traced.block()
-        traced = traces[block] = Traced(block, traced.kept)
-        traced.stock = cached_op
     is_mixed = scope.casting_policy() or traced.model.conversion or scope.thread.observer
     if traced.is_quantized or not (is_mixed or any(dtype_of(x) in HALVES for x in arrays)):
         return original(cached_op, *arrays)
     if hook := blocks.op_hook(traced.block()):
         return _run_hooked(traced, arrays, hook)
-    is_nested = len(scope.thread.blocks) > 1 and not scope.thread.observer
-    template = traced.template if is_nested and scope.is_enabled() else None
+    template = _template_to_defer(traced)
     if template and (results := trace.defer(template, arrays)):
         return results
     scope.flush_trace()
-    return launch(traced.model, [lazy.materialize(x) for x in arrays])
+    return launch(traced.model, [lazy.materialize(x) for x in arrays], repeats=repeats)
 
 
 def _run_hooked(traced: Traced, arrays: Sequence[nd.NDArray], hook: tuple[Any, bool]) -> Any:

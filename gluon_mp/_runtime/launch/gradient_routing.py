@@ -21,7 +21,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -143,6 +143,18 @@ def to_graph(x: nd.NDArray, leaf: Leaf | None) -> nd.NDArray:
             return leaf.tapped()
         _recording.used.add(leaf.node_name)
     return x
+
+
+def tappable(leaves: Iterable[Leaf | None]) -> frozenset[bytes]:
+    """The autograd nodes of the leaves for which `to_graph` is direct only at their first use."""
+    return frozenset(leaf.node_name for leaf in leaves if leaf and leaf.can_be_tapped)
+
+
+def claim_first_use(node_names: frozenset[bytes]) -> bool:
+    """`to_graph` for all these leaves at once. Does nothing and is False if one has been used."""
+    if is_first := _recording.used.isdisjoint(node_names):
+        _recording.used |= node_names
+    return is_first
 
 
 @contextmanager

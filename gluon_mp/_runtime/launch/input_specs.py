@@ -9,6 +9,7 @@ import functools
 import itertools
 import threading
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,13 +57,22 @@ tracked_arrays: dict[int, "TrackedArray"] = {}
 #: The Parameters whose arrays are tracked. Each has one array for each device.
 parameters: weakref.WeakKeyDictionary[Parameter, list["TrackedArray"]] = weakref.WeakKeyDictionary()
 _versions = itertools.count(1)
-_gradients_version = 0
+#: The C handles of the arrays that are tracked.
+_handles: set[int] = set()
+#: Changes whenever a tracked array's spec may have.
+version = 0
 
 
-def note_new_gradients() -> None:
-    """Outdates every cached spec. Call it when any array may have got a new gradient buffer."""
-    global _gradients_version
-    _gradients_version = next(_versions)
+def note_change() -> None:
+    """Outdates every cached spec."""
+    global version
+    version = next(_versions)
+
+
+def note_new_gradients(handles: Iterable[int]) -> None:
+    """Called when the arrays with these C handles may have got new gradient buffers."""
+    if not _handles.isdisjoint(handles):
+        note_change()
 
 
 class TrackedArray:
@@ -74,6 +84,7 @@ class TrackedArray:
 
     def __init__(self, array: nd.NDArray, is_sparse: bool) -> None:
         self.array, self.is_sparse = array, is_sparse
+        _handles.add(array.handle.value)
         self.dtype, self.shape = dtype_of(array), array.shape
         self.context: Context = array.context
         #: Whether another library can write to its memory without MXNet's engine knowing.
@@ -101,14 +112,15 @@ class TrackedArray:
         return None
 
     def spec(self, recording: bool) -> InputSpec:
-        key = recording, block_flags.version, _gradients_version, self.declared_request()
+        key = recording, block_flags.version, version, self.declared_request()
         if key == self._key:
             return self._spec
         if self._address is None:
             self._register()
         wants_gradient = False
         if recording:
-            node_name = node_name_of(self.array)
+            is_constant = history_of(self.array) is History.CONSTANT
+            node_name = b"null" if is_constant else node_name_of(self.array)
             if node_name != self._node_name:
                 request = self.request(node_name) if history_by(node_name) is History.LEAF else None
                 is_parameter = isinstance(self, _ParameterArray)
@@ -148,6 +160,7 @@ class TrackedArray:
     def release(self) -> None:
         if tracked(self.array) is self:
             del tracked_arrays[id(self.array)]
+        _handles.discard(self.array.handle.value)
         self.forget_packed()
         self.leaf = self._node_name = None
 
@@ -225,6 +238,7 @@ def _before_dlpack_export(chunk: int) -> None:
         if storage.chunk_of(entry.array.handle) == chunk:
             entry.is_shared_outside = True
             entry.forget_packed()
+            note_change()
 
 
 storage.on_export.append(_before_dlpack_export)
@@ -247,3 +261,4 @@ def forget_all() -> None:
         if not entries:
             del parameters[param]
     gradient_routing.reset()
+    note_change()

@@ -35,6 +35,7 @@ from . import gradient_routing, loss_heads, single_use
 from .cudnn_check import CudnnCheck
 from .guard import with_guard
 from .input_specs import InputSpec, spec_of, tracked
+from .repeat import Repeats, versions
 from .weight_cache import PreparedWeights
 
 #: The size of each model's cache of compiled graphs. Most need two: for training and inference.
@@ -94,12 +95,15 @@ def launch(
     arrays: Sequence[nd.NDArray],
     in_model: bool = True,
     earlier: Mapping[int, nd.NDArray] | None = None,
+    repeats: Repeats | None = None,
 ) -> list[nd.NDArray]:
     """Runs `model` on `arrays`, which are in the order of its symbol's inputs.
 
     `earlier` is for a trace whose inputs were overwritten before it was flushed. It maps the `id`
-    of each such input to a copy of its old values.
+    of each such input to a copy of its old values. If the launch can be repeated, it is stored in
+    `repeats`.
     """
+    as_of = versions()
     device = (tracked(arrays[-1]) or arrays[0]).context
     on_gpu = is_gpu(device)
     recording, observer = autograd.is_recording(), scope.thread.observer
@@ -115,7 +119,7 @@ def launch(
         spec_of(x, recording, Role.WEIGHT if i in model.weights else Role.INPUT)
         for i, x in enumerate(arrays)
     )
-    specs, outputs = with_guard(model, arrays, specs, target, _cached)
+    specs, outputs, guard_passes = with_guard(model, arrays, specs, target, _cached)
     compiled = _cached(model, arrays, specs, with_cudnn(target) if on_gpu else target)
     compiled.check_shapes(arrays)
     if on_gpu and not compiled.check_cudnn.approves(arrays, device):
@@ -123,6 +127,8 @@ def launch(
     model.latest = compiled
     if outputs and not earlier:  # the guard has already run this graph on these values
         return outputs
+    if repeats and guard_passes:
+        repeats.remember(compiled, arrays, specs, guard_passes, as_of)
     if observer:
         observer.before(arrays)
 
@@ -197,7 +203,8 @@ def _compile(
     planned = plan(graph, target, observer.probe if observer else _add_to_tally)
     adding = {name for name, spec in zip(names, specs, strict=True) if spec.adds}
     lowered = lower(gradient_routing.with_additions(planned, adding), target)
-    hoists = target.backend is GPU and not (target.training or observer)
+    check_cudnn = CudnnCheck(lowered, names)
+    hoists = target.setting.on_gpu and not (target.training or observer)
     lowered, hoisted = hoist_weights(lowered) if hoists else (lowered, {})
     position = {name: i for i, name in enumerate([*names, *hoisted])}
     inputs = [node for node in lowered.nodes if node.op == VARIABLE]
@@ -218,7 +225,7 @@ def _compile(
         [None if node.name == LOSS_SCALE else position[node.name] for node in inputs],
         [x.shape for x in arrays] if holds_sizes else None,
         ShapeCheck(model.symbol, sources),
-        CudnnCheck(lowered, names),
+        check_cudnn,
         PreparedWeights([*hoisted.values()], names, model.is_numpy) if hoisted else None,
     )
 

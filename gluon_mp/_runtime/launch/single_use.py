@@ -7,6 +7,7 @@ overwrites its own.
 
 from collections import deque
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 from mxnet import nd
 
@@ -17,12 +18,17 @@ from ..._mxnet.backward_passes import results_under
 #: The autograd nodes of recent launches with such an operator. It is bounded because nothing says
 #: when MXNet frees a node; a backward pass follows its forward pass within far fewer launches.
 _node_names: deque[bytes] = deque(maxlen=1 << 14)
+#: Whether a graph's backward pass goes through control flow, and whether through an RNN.
+_kinds: WeakKeyDictionary[Graph, tuple[bool, bool]] = WeakKeyDictionary()
 
 
 def note(planned: Graph, results: Sequence[nd.NDArray]) -> None:
     """Remembers a recorded launch if its graph has such an operator."""
-    fused = "RNN" if is_gpu(results[0].context) else None
-    if any((node.subgraphs or node.op == fused) and node.wants_gradient for node in planned.nodes):
+    if planned not in _kinds:
+        nodes = [node for node in planned.nodes if node.wants_gradient]
+        _kinds[planned] = any(x.subgraphs for x in nodes), any(x.op == "RNN" for x in nodes)
+    has_control_flow, has_rnn = _kinds[planned]
+    if has_control_flow or (has_rnn and is_gpu(results[0].context)):
         _node_names.extend(set(map(node_name_of, results)))
 
 

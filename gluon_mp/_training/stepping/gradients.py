@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from enum import Enum, auto
+from itertools import compress, repeat
+from operator import itemgetter
 from typing import NamedTuple
 
 import mxnet as mx
@@ -72,11 +74,11 @@ class Gradients:
         self.ranks_with_grad: nd.NDArray | None = None
 
     def accumulates(self) -> bool:
-        return any(param.grad_req == "add" for param in self.params)
+        return buffers.accumulate(self.params)
 
     def written_indices(self) -> set[int]:
         """The indices of the parameters that have a new gradient on any device."""
-        return {index for index, _ in self.fresh}
+        return set(map(itemgetter(0), self.fresh))
 
     def collect(self) -> buffers.Fresh:
         """Records, and returns, the gradients that `backward` has written since the last call."""
@@ -200,9 +202,10 @@ class Gradients:
         return self._fresh_by_device(trainable, all_are_fresh=self.is_reduced)
 
     def _fresh_by_device(self, among: list[int], all_are_fresh: bool = False) -> list[DeviceGrads]:
-        work, fresh = [], self.fresh
+        work, is_fresh = [], self.fresh.__contains__
         for device in range(len(self.contexts)):
-            if indices := among if all_are_fresh else [i for i in among if (i, device) in fresh]:
+            flags = map(is_fresh, zip(among, repeat(device)))
+            if indices := among if all_are_fresh else list(compress(among, flags)):
                 grads = buffers.grads_on(device, self.params, indices)
                 work.append(DeviceGrads(device, indices, grads))
         return work

@@ -289,7 +289,10 @@ class Stepper:
 
     def _settle_statistics(self, skipped: bool) -> None:
         """Keeps BatchNorm's new running statistics, or restores the old ones if `skipped`."""
-        statistics.settle(skipped, self._last_step, self._owner_of)
+        if skipped or any(x is not self and x.gradients.accumulates() for x in live_steppers):
+            statistics.settle(skipped, self._last_step, self._owner_of)
+        else:
+            statistics.release(self._last_step)
         self._last_step = statistics.now()
 
     def _owner_of(self, param: Parameter) -> Owner:

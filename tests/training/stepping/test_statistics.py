@@ -130,14 +130,38 @@ def test_frozen_weights_are_not_copied(monkeypatch):
     assert (2,) in shapes and (2, 3) not in shapes
 
 
-def test_a_skipped_step_keeps_a_write_to_a_frozen_bias():
-    net = gluon.nn.Dense(2, in_units=3)
+@pytest.mark.parametrize("hybridize", [False, True])
+@pytest.mark.parametrize("name", ["bias", "offset", "running_mean"])
+def test_a_skipped_step_keeps_a_write_to_a_frozen_vector_of_any_name(name, hybridize):
+    class Shifted(gluon.nn.Dense):
+        def hybrid_forward(self, F, x, weight, shift):
+            return F.broadcast_add(super().hybrid_forward(F, x, weight), shift)
+
+    net = Shifted(2, in_units=3, use_bias=False)
+    net.shift = net.params.get(name, shape=2, grad_req="null", init="zeros")
     net.initialize()
-    net.bias.grad_req = "null"
+    net.hybridize(hybridize)
     trainer = gluon_mp.Trainer(net.collect_params(), "sgd", max_grad_norm=1)
     with autograd.record():
-        loss = net(nd.ones((1, 3))) * float("inf")
+        loss = net(nd.ones((1, 3))) * INF
     loss.backward()
-    net.bias.data()[:] = 7
+    net.shift.data()[:] = 7
     assert not trainer.step(1)
-    assert (net.bias.data().asnumpy() == 7).all()
+    assert (net.shift.data().asnumpy() == 7).all()
+
+
+def test_a_batch_norm_in_two_hybridized_blocks_is_restored_to_the_start_of_the_step():
+    whole = normed()
+    part = gluon.nn.HybridSequential()
+    part.add(whole[0], whole[1], gluon.nn.BatchNorm(in_channels=2))
+    part[2].initialize()
+    whole.hybridize(), part.hybridize()
+    trainer = trainer_for(whole)
+    for nets in [whole], [whole, part], [part, whole], [whole], [whole]:
+        before = weights(whole)
+        for net in nets:
+            backward(net, INF)
+        assert not trainer.step(1)
+        np.testing.assert_array_equal(weights(whole), before)
+        backward(whole)
+        assert trainer.step(1)

@@ -11,7 +11,7 @@ import functools
 import json
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 from mxnet import nd
@@ -36,42 +36,67 @@ _CACHE_SIZE = 64
 #: After an analysis, the inputs are checked for drift in this many launches, and then in every
 #: `_CHECK_INTERVAL`-th launch.
 _FIRST_CHECKS, _CHECK_INTERVAL = 32, 64
+Arrays = Sequence[nd.NDArray]
 
 
-@dataclasses.dataclass
-class _CacheEntry:
+class _Decision:
+    """What the guard has decided for one graph, with one set of weights, in one mode."""
+
     #: The input positions of the weights to keep in float32. None until all have been analysed.
     kept: list[int] | None = None
-    launches: int = 0
+    #: The input positions of the data, the weights' statuses, and the history of the inputs.
+    watched: tuple[list[int], list[WeightStatus], dict[int, Any]] | None = None
+    _launches = 0
 
-    def is_due_for_check(self) -> bool:
-        self.launches += 1
-        return self.launches <= _FIRST_CHECKS or not self.launches % _CHECK_INTERVAL
+    def holds(self, model: Any, can_wait: Callable[..., bool], arrays: Arrays) -> bool:
+        """Now and then checks the inputs for drift. If they have drifted, reopens the weights."""
+        self._launches += 1
+        is_due = self._launches <= _FIRST_CHECKS or not self._launches % _CHECK_INTERVAL
+        if not (is_due and self.watched) or scope.thread.observer:
+            return True
+        positions, weights, history = self.watched
+        data = [arrays[i] for i in positions]
+        if not (can_wait(data, model) and input_checks.have_drifted(data, history)):
+            return True
+        for status in weights:
+            status.reopen()
+        return False
+
+
+class Verdict(NamedTuple):
+    #: The launch's specs, with the role `GUARDED` for each weight whose layer must stay float32.
+    specs: tuple[InputSpec, ...]
+    #: The model's outputs if the guard has had to compute them, and otherwise empty.
+    outputs: list[nd.NDArray]
+    #: Given a later call's inputs, says whether `specs` still hold. None if it is too early to say.
+    passes: Callable[[Arrays], bool] | None
 
 
 def with_guard(
     model: Any,
-    arrays: Sequence[nd.NDArray],
+    arrays: Arrays,
     specs: tuple[InputSpec, ...],
     target: Target,
     compile_model: Callable[..., Any],
-) -> tuple[tuple[InputSpec, ...], list[nd.NDArray]]:
-    """Returns `specs`, with the role `GUARDED` for each weight whose layer must stay float32.
-
-    It also returns the model's outputs if it has had to compute them, and otherwise an empty list.
-    `compile_model` takes the other four arguments, and returns the model's compiled graph.
-    """
+) -> Verdict:
+    """`compile_model` takes the other four arguments, and returns the model's compiled graph."""
     policy = target.setting.policy
     if not (policy and policy.guard and target.setting.enabled and target.widen_outputs):
-        return specs, []
+        return Verdict(specs, [], _always)
     guard = _guards.get(model) or _guards.setdefault(model, _Guard(model.symbol))
-    entry = guard.cache_entry(arrays, policy.dtype, target.training)
+    can_wait = functools.partial(input_checks.can_wait_for, guard.has_sync_norm, target.training)
+    decision = guard.decision(arrays, policy.dtype, target.training)
     outputs: list[nd.NDArray] = []
-    if (kept := entry.kept) is None or entry.is_due_for_check():
+    if (kept := decision.kept) is None or not decision.holds(model, can_wait, arrays):
         launch = Launch(model, arrays, specs, target, policy.dtype, compile_model, outputs)
-        kept = guard.update(launch)
+        kept, decision = guard.update(launch)
         end_openmp_team()  # copying the inputs to NumPy may have started OpenMP threads
-    return _with_guarded_roles(specs, kept) if kept else specs, outputs
+    passes = None if decision.kept is None else functools.partial(decision.holds, model, can_wait)
+    return Verdict(_with_guarded_roles(specs, kept) if kept else specs, outputs, passes)
+
+
+def _always(arrays: Arrays) -> bool:
+    return True
 
 
 class _Guard:
@@ -85,21 +110,22 @@ class _Guard:
         #: own, because eager code computes it anew at each call.
         self.defaults = {i: WeightStatus() for i, name in enumerate(self.names) if name in weights}
         self.has_sync_norm = nodes_span_devices(nodes)
-        self._cache = functools.lru_cache(_CACHE_SIZE)(lambda *key: _CacheEntry())
+        self._cache = functools.lru_cache(_CACHE_SIZE)(lambda *key: _Decision())
         self.calls_without_result = 0
 
-    def cache_entry(self, arrays: Sequence[nd.NDArray], dtype: str, training: bool) -> _CacheEntry:
-        """Returns the entry for these weights. Any change of a status makes it a new one."""
+    def decision(self, arrays: Arrays, dtype: str, training: bool) -> _Decision:
+        """Returns the decision for these weights. Any change of a status makes it a new one."""
         weights = map(id, map(arrays.__getitem__, self.defaults))
         statuses = map(weight_status.by_array.get, weights)
         return self._cache(weight_status.revision, dtype, training, *statuses)
 
-    def update(self, launch: Launch) -> list[int]:
-        """Analyses the model if needed, and returns the input positions to keep in float32."""
+    def update(self, launch: Launch) -> tuple[list[int], _Decision]:
+        """Analyses the model if needed. Returns the inputs to keep in float32, and the decision."""
         model, arrays, specs, target, dtype, *_ = launch
         statuses = {i: weight_status.status_of(arrays[i]) or x for i, x in self.defaults.items()}
         weights = [status for i, status in statuses.items() if specs[i].role is not Role.INPUT]
-        data = [x for x, spec in zip(arrays, specs, strict=True) if spec.role is Role.INPUT]
+        places = [i for i, spec in enumerate(specs) if spec.role is Role.INPUT]
+        data = [arrays[i] for i in places]
         passed = SAFE if target.training else SAFE_IN_INFERENCE
 
         def kept() -> list[int]:
@@ -118,7 +144,7 @@ class _Guard:
 
         # `amp.verify` and `amp.explain` compare several passes, which must have the same precision.
         may_change = not (model.conversion or scope.thread.observer)
-        can_read = input_checks.can_wait_for(data, model, self.has_sync_norm, target.training)
+        can_read = input_checks.can_wait_for(self.has_sync_norm, target.training, data, model)
         can_read = can_read and may_change
         if can_read and is_settled() and have_inputs_drifted():
             for status in weights:
@@ -127,7 +153,7 @@ class _Guard:
             launch = launch._replace(specs=_with_guarded_roles(specs, kept()))
             fragile = self._try_analysis(launch, data) if can_read else {}
             if fragile is None or not may_change:
-                return kept()
+                return kept(), _Decision()
             for name in fragile:
                 statuses[self.names.index(name)].raise_to(dtype, FLOAT32)
             for status in weights:
@@ -136,12 +162,14 @@ class _Guard:
                 have_inputs_drifted()  # records these inputs, for later calls to be compared with
             if fragile:
                 self._warn(fragile, launch)
-        # Get the entry before reading the statuses. If another thread changes a status in between,
-        # the entry that is filled here is already outdated, and is never used.
-        entry, positions = self.cache_entry(arrays, dtype, target.training), kept()
+        # Get the decision before reading the statuses. If another thread changes a status in
+        # between, the decision that is filled here is already outdated, and is never used.
+        decision, positions = self.decision(arrays, dtype, target.training), kept()
         if is_settled():
-            entry.kept = positions
-        return positions
+            for status in rounded()[:1] if not model.conversion else ():
+                decision.watched = places, weights, status.extremes
+            decision.kept = positions
+        return positions, decision
 
     def _try_analysis(self, launch: Launch, data: list[nd.NDArray]) -> dict[str, float] | None:
         """Returns None if the inputs are constant or invalid, so that a later call is analysed."""

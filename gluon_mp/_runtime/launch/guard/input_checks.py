@@ -1,5 +1,7 @@
 """Looks at a launch's inputs, to tell whether the guard can and should analyse the model now."""
 
+import functools
+import math
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +11,9 @@ from mxnet import autograd, nd
 
 from ...._arrays.casts import asnumpy
 from ...._arrays.nesting import arrays_in
-from ...._mxnet.arrays import first_rows
+from ...._dtypes import FLOATS
+from ...._mxnet.arrays import dtype_of, first_rows, is_on_cpu
+from ...._mxnet.gluon.buffers import host_view
 from ...._mxnet.gluon.sync_norms import block_spans_devices
 from ... import scope
 from ...lazy import pending
@@ -25,7 +29,7 @@ _synchronised: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def can_wait_for(
-    data: Sequence[nd.NDArray], model: Any, has_sync_norm: bool, training: bool
+    has_sync_norm: bool, training: bool, data: Sequence[nd.NDArray], model: Any
 ) -> bool:
     """Whether the guard can block until a graph's inputs are computed, without a deadlock.
 
@@ -63,22 +67,40 @@ def is_real(data: Sequence[nd.NDArray]) -> bool:
     return any((values != values.flat[0]).any() for values in map(asnumpy, inputs))
 
 
+@functools.lru_cache(64)
+def _sample_of(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    """For each axis that may hold the channels, the flat indices of some rows and channels."""
+    shape, found = shape if len(shape) > 1 else (math.prod(shape), 1), []
+    for axis in {1, len(shape) - 1}:
+        channels, inner = shape[axis], math.prod(shape[axis + 1 :])
+        count = math.prod(shape) // channels
+        # Use odd steps, so that the sample does not stay in one column of an image.
+        rows = np.arange(0, count, count // _ROWS | 1)[:, None]
+        columns = np.arange(0, channels, channels // _COLUMNS | 1)
+        found.append((rows // inner * channels + columns) * inner + rows % inner)
+    return tuple(found)
+
+
+def _values_of(x: nd.NDArray) -> np.ndarray:
+    """The leading rows of `x`. On a CPU they are read in place, which starts no OpenMP threads."""
+    if not (is_on_cpu(x) and dtype_of(x) in FLOATS):
+        return asnumpy(first_rows(x, _VALUES))
+    values = host_view(x)
+    return values[: max(1, _VALUES * len(values) // values.size)] if values.ndim else values
+
+
 def extremes(x: nd.NDArray) -> np.ndarray:
     """Returns the largest magnitude in a sample of `x`, and the largest |mean| / std of a channel.
 
     Both are clamped to at least 2, so that changes among harmless small values are not drift.
     """
-    values = np.atleast_1d(asnumpy(first_rows(x, _VALUES)))
-    values = values.reshape(-1, 1) if values.ndim == 1 else values
-    found = np.full(2, 2.0)
+    values, found = _values_of(x), np.full(2, 2.0)
     with np.errstate(all="ignore"):
-        for axis in {1, values.ndim - 1}:  # the channels may be on either axis
-            moved, channels = np.moveaxis(values, axis, -1), values.shape[axis]
-            # Use odd steps, so that the sample does not stay in one column of an image.
-            count = values.size // channels
-            rows = np.unravel_index(np.arange(0, count, count // _ROWS | 1), moved.shape[:-1])
-            sample = moved[..., :: channels // _COLUMNS | 1][rows].astype(np.float64)
-            offsets = sample.mean(0) / sample.std(0) if len(sample) >= _FEWEST_ROWS else sample[:0]
+        for indices in _sample_of(values.shape):
+            sample = values.take(indices).astype(np.float64)
+            mean = sample.sum(0) / len(sample)
+            variance = np.square(sample - mean).sum(0) / len(sample)
+            offsets = mean / np.sqrt(variance) if len(sample) >= _FEWEST_ROWS else sample[:0]
             for i, sizes in enumerate((np.abs(sample), np.abs(offsets))):
                 found[i] = sizes.max(initial=found[i], where=np.isfinite(sizes))
     return found

@@ -1,0 +1,61 @@
+"""Gathers the inputs of a hybridized Block's graph as `HybridBlock._call_cached_op` does."""
+
+import operator
+from collections.abc import Sequence
+from itertools import chain, compress
+from typing import Any
+
+from mxnet import nd
+from mxnet.gluon import HybridBlock, Parameter
+from mxnet.gluon.block import _flatten, _regroup
+
+_second, _arrays_of = operator.itemgetter(1), operator.attrgetter("_data")
+_handle_of = operator.attrgetter("handle")
+
+
+def build(block: HybridBlock, args: Sequence[Any]) -> nd.CachedOp:
+    """The Block's `CachedOp`. On a first call, this traces the Block and initialises it."""
+    if block._cached_op is None:
+        block._build_cache(*args)
+    return block._cached_op
+
+
+def parameters(block: HybridBlock) -> list[Parameter]:
+    return [source for is_data, source in block._cached_op_args if not is_data]
+
+
+def structured(block: HybridBlock, results: list[nd.NDArray]) -> Any:
+    """The graph's results, nested as the Block's `hybrid_forward` has returned them."""
+    return _regroup(results, block._out_format)
+
+
+class GraphInputs:
+    """Where each input of a Block's graph comes from. It keeps no Block or Parameter alive."""
+
+    def __init__(self, block: HybridBlock) -> None:
+        sources = block._cached_op_args
+        #: The positions of the Block's arguments among the graph's inputs.
+        self.places = [i for i, (is_data, _) in enumerate(sources) if is_data]
+        self._order = [sources[i][1] for i in self.places]
+        self._is_parameter = [not is_data for is_data, _ in sources]
+        #: False if a parameter has a `data` method of its own, which may return any array.
+        self.is_plain = all(
+            type(param).data is Parameter.data and "data" not in vars(param)
+            for param in parameters(block)
+        )
+
+    def data(self, block: HybridBlock, args: Sequence[Any]) -> list[nd.NDArray] | None:
+        """The arrays for `places`, or None unless `args` are nested as when they were traced."""
+        flat, nesting = _flatten(args, "input")
+        if nesting != block._in_format:
+            return None
+        arrays = [x for x in flat if x is not None]
+        return [arrays[i] for i in self._order]
+
+    def identity(self, block: HybridBlock) -> list[Any] | None:
+        """A list that compares equal for as long as the parameters have the very same arrays."""
+        params = map(_second, compress(block._cached_op_args, self._is_parameter))
+        try:
+            return list(map(_handle_of, chain.from_iterable(map(_arrays_of, params))))
+        except TypeError:  # a parameter has no arrays
+            return None
