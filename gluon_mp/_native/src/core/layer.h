@@ -99,6 +99,11 @@ class Operation {
   // True if the layer is so cheap that its output should be recomputed in the backward pass rather
   // than kept in memory.
   virtual bool is_cheap() const { return false; }
+  // These introduce two layers, before any pass, if one's first output is the other's first input.
+  // A layer may then take over work from its neighbour. `is_only_reader` says that nothing else
+  // sees that output.
+  virtual void set_producer(Operation&, bool /*is_only_reader*/) {}
+  virtual void add_reader(Operation&) {}
   // The name of the kernel that this layer ran, which `amp.explain` shows.
   virtual const char* kernel() const { return ""; }
   // Why the cost model chose that kernel rather than the usual one, or "" if it did not.

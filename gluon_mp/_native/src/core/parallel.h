@@ -1,8 +1,6 @@
-// Parallel loops on OpenMP, with the thread count that MXNet sets. No result depends on which
-// thread runs which task, so results are bit-identical for a fixed thread count.
+// Parallel loops, on OpenMP's threads and with the thread count that MXNet sets. No result depends
+// on which thread runs which task, so results are bit-identical for a fixed thread count.
 #pragma once
-
-#include <omp.h>
 
 #include <algorithm>
 #include <atomic>
@@ -22,28 +20,31 @@ class FlushDenormals {
   unsigned saved_;
 };
 
-inline i64 thread_count() { return omp_get_max_threads(); }
+i64 thread_count();
+
+// While this object lives, the calling thread's parallel loops share one OpenMP region, in which
+// the workers wait by our rules rather than libgomp's. See parallel.cc.
+class TeamScope {
+ public:
+  TeamScope();
+  ~TeamScope();
+  TeamScope(const TeamScope&) = delete;
+};
+// Hands the workers back to OpenMP until our next loop. Call it before a library that uses OpenMP.
+void release_team();
+
+// Uninitialized scratch memory that belongs to the calling thread, so it is likely to be in that
+// core's cache. It is valid until the thread's next call, and is freed with the `TeamScope`.
+float* thread_memory(i64 floats);
 
 // A work-stealing queue of numbered tasks. Each thread first takes tasks from its own contiguous
 // range, which in consecutive layers tends to cover data already in its cache, and then steals from
 // other threads.
 class Tasks {
  public:
-  Tasks(i64 count, i64 threads) : ranges_(threads) {
-    for (i64 i = 0; i < threads; ++i) {
-      ranges_[i].next = ceil_div(count * i, threads);
-      ranges_[i].end = ceil_div(count * (i + 1), threads);
-    }
-  }
+  Tasks(i64 count, i64 threads, bool is_rehearsed);
   // Claims and returns the next task for this thread, or -1 if none remain.
-  i64 take(i64 thread) {
-    for (size_t i = 0; i < ranges_.size(); ++i) {
-      Range& range = ranges_[(thread + i) % ranges_.size()];
-      if (range.next < range.end)
-        if (const i64 task = range.next++; task < range.end) return task;
-    }
-    return -1;
-  }
+  i64 take(i64 thread);
   // Returns the next task in this thread's own range without claiming it, or -1. Another thread may
   // still steal it.
   i64 peek(i64 thread) const {
@@ -57,18 +58,20 @@ class Tasks {
     i64 end;
   };
   std::vector<Range> ranges_;
+  bool is_rehearsed_, is_in_task_ = false;
 };
 
-// Creates a queue of `count` tasks, and calls f(queue, thread index) once on every thread.
+// Creates a queue of `count` tasks, and calls f(queue, thread index) on up to `count` threads. f
+// must take tasks until none remain. If it throws on any thread, so does this function.
+void run_tasks(i64 count, const std::function<void(Tasks&, i64)>& f);
+
+// Like `run_tasks`, with denormals flushed.
 template <class F>
 void share_tasks(i64 count, F&& f) {
-  const i64 threads = count > 1 ? thread_count() : 1;
-  Tasks tasks(count, threads);
-#pragma omp parallel if (threads > 1)
-  {
+  run_tasks(count, [&f](Tasks& tasks, i64 thread) {
     FlushDenormals flush;
-    f(tasks, i64{omp_get_thread_num()});
-  }
+    f(tasks, thread);
+  });
 }
 
 // Calls f(task, thread index) in parallel for each task in [0, n).
@@ -86,7 +89,8 @@ void parallel_tasks(i64 n, F&& f) {
 // The number of threads worth using for n items of `cost` elements each. Each thread gets at least
 // 16,384 elements.
 inline i64 part_count(i64 n, i64 cost) {
-  return std::max<i64>(1, std::min({thread_count(), n, n * cost / 16384}));
+  const i64 most = std::min(n, n * cost / 16384);
+  return most > 1 ? std::min(thread_count(), most) : 1;
 }
 
 // Splits [0, n) into `part_count(n, cost)` contiguous ranges, and calls f(begin, end, range index)
@@ -110,21 +114,63 @@ void parallel_chunks(i64 n, F&& f) {
 class Scratch {
  public:
   explicit Scratch(i64 floats, i64 count = thread_count())
-      : stride_(round_up(floats, 16) + 16), count_(count), all_(Tensor::empty({count, stride_})) {}
+      : stride_(round_up(floats, 16) + 16), all_(Tensor::empty({count, stride_})) {}
   float* operator[](i64 index) const { return all_.as() + index * stride_; }
 
-  void clear() const { std::fill_n(all_.as(), all_.size(), 0.f); }
-  // Sums all the buffers elementwise into the first one, and returns that.
-  float* total() const {
-    for (i64 part = 1; part < count_; ++part)
-      for (i64 i = 0; i < stride_; i += kLanes)
-        store(all_.as() + i, load(all_.as() + i) + load((*this)[part] + i));
-    return all_.as();
+ private:
+  i64 stride_;
+  Tensor all_;
+};
+
+// Adds up the partial results of tasks inside their parallel loop, in a fixed binary tree. Of two
+// siblings, the one that finishes last does their addition, so no thread waits, and the order of
+// the additions does not depend on timing.
+class MergeTree {
+ public:
+  // Serves `trees` separate sums, of `parts` parts each.
+  explicit MergeTree(i64 parts, i64 trees = 1) : parts_(parts), arrivals_(trees * (parts - 1)) {}
+
+  // Call it when `part` is complete. It calls add(a, b) to add part b to part a. Returns true to
+  // exactly one caller, once part 0 holds the total.
+  template <class Add>
+  bool finish(i64 part, Add&& add, i64 tree = 0) {
+    for (i64 width = 1; width < parts_; width *= 2) {
+      const i64 left = part & -(2 * width), right = left + width;
+      if (right >= parts_) continue;
+      if (!arrivals_[tree * (parts_ - 1) + right - 1].exchange(true)) return false;
+      add(left, right);
+    }
+    return true;
   }
 
  private:
-  i64 stride_, count_;
-  Tensor all_;
+  i64 parts_;
+  std::vector<std::atomic<bool>> arrivals_;
 };
+
+// to[i] += from[i] for n values. Both arrays must be padded to a multiple of the SIMD width.
+template <class T>
+void add_padded(T* to, const T* from, i64 n) {
+  const i64 padded = round_up(n, kLanes);
+#pragma omp simd
+  for (i64 i = 0; i < padded; ++i) to[i] += from[i];
+}
+
+// Like `parallel_parts`, for a loop that accumulates into `length` sums of type T. It calls
+// f(begin, end, range index, sums) with each range's own zeroed sums, and returns their totals.
+template <class T = float, class F>
+std::shared_ptr<T[]> parallel_sums(i64 n, i64 cost, i64 length, F&& f) {
+  const i64 parts = part_count(n, cost), stride = round_up(length, 16) + 16;
+  const std::shared_ptr<char> memory = allocate(parts * stride * sizeof(T));
+  T* const sums = reinterpret_cast<T*>(memory.get());
+  MergeTree tree(parts);
+  parallel_parts(n, cost, [&](i64 begin, i64 end, i64 part) {
+    std::fill_n(sums + part * stride, stride, T{});
+    f(begin, end, part, sums + part * stride);
+    tree.finish(part,
+                [&](i64 a, i64 b) { add_padded(sums + a * stride, sums + b * stride, length); });
+  });
+  return {memory, sums};
+}
 
 }  // namespace gmp

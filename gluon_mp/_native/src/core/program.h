@@ -90,6 +90,7 @@ class Execution {
   };
   class InputGradients;
 
+  void introduce_neighbours();
   void plan();
   // Gradient checkpointing for `gluon_mp.recompute`, in replay.cc.
   void plan_replays();

@@ -1,6 +1,7 @@
 #include <atomic>
 #include <utility>
 
+#include "core/parallel.h"
 #include "core/parameters.h"
 #include "core/program.h"
 #include "core/screen.h"
@@ -106,9 +107,22 @@ Execution::Execution(std::shared_ptr<const Program> program, const std::vector<S
       result.wants_gradient = wants_gradient;
     }
   }
+  introduce_neighbours();
   plan();
   plan_replays();
   plan_saves();
+}
+
+void Execution::introduce_neighbours() {
+  for (size_t step = 0; step < layers_.size(); ++step) {
+    const i64 value = program_->instructions[step].inputs[0];
+    if (size_t(value) < program_->input_count) continue;
+    const size_t producer = program_->step_of(value);
+    if (value != program_->instructions[producer].first_result) continue;
+    const bool is_only_reader = values_[value].readers == 1 && !contains(program_->outputs, value);
+    layers_[step]->set_producer(*layers_[producer], is_only_reader);
+    layers_[producer]->add_reader(*layers_[step]);
+  }
 }
 
 // Decides which activations stay in memory for the backward pass. For a view, or the output of a
@@ -196,6 +210,7 @@ void Execution::evaluate(const Tensors& outputs) {
 }
 
 void Execution::forward(const Tensors& inputs, const Tensors& outputs, uint64_t seed) {
+  const TeamScope team;
   for (size_t i = 0; i < inputs.size(); ++i) values_[i].tensor = inputs[i];
   for (size_t step = 0; step < layers_.size(); ++step) {
     layers_[step]->seed = seed + step;
@@ -245,6 +260,7 @@ void Execution::add_products(Value& value) {
 
 void Execution::backward(const Tensors& output_gradients, const Tensors& inputs,
                          const Tensors& outputs, const Tensors& input_gradients) {
+  const TeamScope team;
   const size_t first = program_->input_count;
   retained_ = serial_ < executions_retained;
   bind_for_backward(inputs, outputs);

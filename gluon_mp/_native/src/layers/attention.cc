@@ -38,22 +38,21 @@ class Attention : public Layer {
 
   void forward(const Tensors& in, const Tensor& out) override {
     scores_->bind(in, seed);
-    const std::vector<Workspace> workspaces = make_workspaces(in[kQueries].dtype, false);
     const i64 pieces = count_pieces();
-    parallel_tasks(heads_ * pieces, [&](i64 task, i64 thread) {
-      const Workspace& workspace = workspaces[thread];
-      const i64 head = task / pieces, key_count = keys_needed(head);
-      workspace.keys_transposed.pack(matrix(in[kKeys], head, true), {depth_, 0, key_count});
-      workspace.values.pack(matrix(in[kValues], head, false), {key_count, 0, width_});
-      each_block(task, pieces, [&](i64 row, i64 rows, i64 n) {
-        score(workspace, in[kQueries], workspace.keys_transposed, row, rows, n,
-              workspace.scores.as());
-        for (i64 r = 0; r < rows; ++r)
-          scores_->forward(row + r, n, workspace.scores.as() + r * padded_stride(keys_),
-                           workspace.buffers());
-        mix(workspace, workspace.scores.as(), workspace.values, row, rows, n, {out});
-      });
-    });
+    each_task(
+        heads_ * pieces, in[kQueries].dtype, false, [&](i64 task, const Workspace& workspace) {
+          const i64 head = task / pieces, key_count = keys_needed(head);
+          workspace.keys_transposed.pack(matrix(in[kKeys], head, true), {depth_, 0, key_count});
+          workspace.values.pack(matrix(in[kValues], head, false), {key_count, 0, width_});
+          each_block(task, pieces, [&](i64 row, i64 rows, i64 n) {
+            score(workspace, in[kQueries], workspace.keys_transposed, row, rows, n,
+                  workspace.scores.as());
+            for (i64 r = 0; r < rows; ++r)
+              scores_->forward(row + r, n, workspace.scores.as() + r * padded_stride(keys_),
+                               workspace.buffers());
+            mix(workspace, workspace.scores.as(), workspace.values, row, rows, n, {out});
+          });
+        });
   }
 
   void backward(const Tensors& in, const Tensor&, const Tensor& gradient,
@@ -80,19 +79,14 @@ class Attention : public Layer {
  private:
   void differentiate(const Tensors& in, const Tensor& gradient, const Destination& dq,
                      const Destination& dk, const Destination& dv) {
-    const std::vector<Workspace> workspaces = make_workspaces(in[kQueries].dtype, true);
     const i64 pieces = count_pieces(), key_floats = keys_ * padded(depth_);
     const i64 floats = key_floats + keys_ * padded(width_);
-    const Scratch sums(floats, pieces > 1 ? heads_ * pieces : workspaces.size());
-    const auto write_sums = [&](i64 head, const float* from) {
-      write_rows(dk, head * keys_, keys_, from),
-          write_rows(dv, head * keys_, keys_, from + key_floats);
-    };
-    parallel_tasks(heads_ * pieces, [&](i64 task, i64 thread) {
-      const Workspace& workspace = workspaces[thread];
+    const Scratch sums(floats, pieces > 1 ? heads_ * pieces : 0);
+    MergeTree merges(pieces, heads_);
+    each_task(heads_ * pieces, in[kQueries].dtype, true, [&](i64 task, const Workspace& workspace) {
       const i64 head = task / pieces, key_count = keys_needed(head), stride = padded_stride(keys_);
       float *weights = workspace.scores.as(), *score_gradients = weights + kBlock * stride;
-      float* own = sums[pieces > 1 ? task : thread];
+      float* own = pieces > 1 ? sums[task] : thread_memory(floats);
       std::fill_n(own, floats, 0.f);
       workspace.keys_transposed.pack(matrix(in[kKeys], head, true), {depth_, 0, key_count});
       workspace.values.pack(matrix(in[kValues], head, true), {width_, 0, key_count});
@@ -107,16 +101,13 @@ class Attention : public Layer {
         if (dk) gather(workspace, score_gradients, in[kQueries], row, rows, n, own);
         if (dv) gather(workspace, weights, gradient, row, rows, n, own + key_floats);
       });
-      if (pieces == 1) write_sums(head, own);
+      const i64 first = head * pieces;
+      const auto add = [&](i64 a, i64 b) { add_padded(sums[first + a], sums[first + b], floats); };
+      if (!merges.finish(task - first, add, head)) return;
+      const float* total = pieces > 1 ? sums[first] : own;
+      write_rows(dk, head * keys_, keys_, total);
+      write_rows(dv, head * keys_, keys_, total + key_floats);
     });
-    if (pieces > 1)
-      parallel_tasks(heads_, [&](i64 head, i64) {
-        float* total = sums[head * pieces];
-        for (i64 piece = 1; piece < pieces; ++piece)
-          for (i64 i = 0; i < floats; i += kLanes)
-            store(total + i, load(total + i) + load(sums[head * pieces + piece] + i));
-        write_sums(head, total);
-      });
   }
 
   // One thread's packed operands and scratch buffers.
@@ -127,24 +118,30 @@ class Attention : public Layer {
     AttentionScores::Buffers buffers() const { return {rows.as(), rows.as() + rows.shape[1]}; }
   };
 
-  std::vector<Workspace> make_workspaces(int dtype, bool is_backward) {
+  Workspace make_workspace(int dtype, bool is_backward) const {
     const i64 widest = std::max(depth_, width_), extent = std::max(keys_, widest);
-    std::vector<Workspace> workspaces;
-    for (i64 i = 0; i < thread_count(); ++i) {
-      const Panels keys(depth_, keys_, dtype);
-      kernel_ = keys.kernel();
-      const i64 pairs = std::max(keys.left_floats(kBlock, extent), keys.left_floats(keys_, kBlock));
-      workspaces.push_back(
-          {keys,
-           {is_backward * keys_, depth_, dtype},
-           is_backward ? Panels(width_, keys_, dtype) : Panels(keys_, width_, dtype),
-           {is_backward * kBlock, widest, dtype},
-           Tensor::empty({1 + is_backward, kBlock, padded_stride(keys_)}),
-           Tensor::empty({kBlock, padded_stride(widest)}),
-           Tensor::empty({pairs}),
-           Tensor::zeros({2, padded_stride(keys_)})});
-    }
-    return workspaces;
+    const Panels keys(depth_, keys_, dtype);
+    const i64 pairs = std::max(keys.left_floats(kBlock, extent), keys.left_floats(keys_, kBlock));
+    return {keys,
+            {is_backward * keys_, depth_, dtype},
+            is_backward ? Panels(width_, keys_, dtype) : Panels(keys_, width_, dtype),
+            {is_backward * kBlock, widest, dtype},
+            Tensor::empty({1 + is_backward, kBlock, padded_stride(keys_)}),
+            Tensor::empty({kBlock, padded_stride(widest)}),
+            Tensor::empty({pairs}),
+            Tensor::zeros({2, padded_stride(keys_)})};
+  }
+
+  // Calls f(task, workspace) in parallel. A thread makes its workspace when it takes its first
+  // task.
+  template <class F>
+  void each_task(i64 count, int dtype, bool is_backward, F&& f) {
+    kernel_ = Panels(0, 0, dtype).kernel();
+    share_tasks(count, [&](Tasks& tasks, i64 thread) {
+      std::optional<Workspace> workspace;
+      for (i64 task; (task = tasks.take(thread)) >= 0; f(task, *workspace))
+        if (!workspace) workspace = make_workspace(dtype, is_backward);
+    });
   }
 
   // The number of tasks into which each attention head's queries are split. It exceeds 1 only if

@@ -1,12 +1,33 @@
 // BatchNorm over the last axis, fused with an optional residual addition and ReLU. Statistics are
-// computed in float32.
-#include "core/layer.h"
+// computed in float32. In training, neighbouring convolutions do much of the work.
+#include <utility>
+
 #include "layers/common/channels.h"
+#include "layers/common/normalizer.h"
 
 namespace gmp {
 namespace {
 
-class BatchNorm : public Layer {
+// Sums u and u * v over a block's pixels. terms(channel) returns a function for the Pair of
+// channels that starts there, which returns u and v for a pixel's (offset, number of valid lanes).
+template <class Terms>
+ChannelSums::Summer summer(Terms terms) {
+  return [terms](const PixelBlock& block, float* first, float* second) {
+    for_pairs(block.channels, [=, b = block](i64 i, i64 m) {
+      const auto term = terms(b.channel + i);
+      Pair totals[2] = {};
+      for (i64 line = 0; line < b.lines; ++line)
+        for (i64 n = b.pixels, at = b.offset + line * b.line_stride + i; n > 0;
+             --n, at += b.pixel_stride) {
+          const auto [u, v] = term(at, m);
+          totals[0] = totals[0] + u, totals[1] = totals[1] + u * v;
+        }
+      store(first + i, totals[0]), store(second + i, totals[1]);
+    });
+  };
+}
+
+class BatchNorm : public Layer, public Normalizer {
   enum { kData, kGamma, kBeta, kMean, kVariance, kResidual };
 
  public:
@@ -32,15 +53,51 @@ class BatchNorm : public Layer {
   // anyway, instead of saving the residual.
   bool keeps_output() const override { return has_residual_ && bounds_.is_relu(); }
   bool is_cheap() const override { return true; }
+  bool is_view() const override { return is_deferred_; }
+
+  ChannelSums* sums_of_input(const Tensor& x) override {
+    if (!batch_statistics_) return nullptr;
+    with_type(x.dtype, [&](auto tag) {
+      collected_.emplace(x, Tensor{}, summer([x = x.as<decltype(tag)>()](i64) {
+                           return [x](i64 at, i64 m) {
+                             const Pair v = load_pair(x + at, m);
+                             return std::pair(v, v);
+                           };
+                         }));
+    });
+    return &*collected_;
+  }
+  bool defer() override { return is_deferred_ = batch_statistics_ && !has_residual_; }
+  ChannelMap map() const override {
+    return {{centre_.data(), factor_.data(), beta_.data()},
+            {mean_.data(), scale_.data(), shift_.data()},
+            bounds_};
+  }
+  Tensor normalized(const Tensor& x) const override {
+    const Tensor y = Tensor::empty(x.shape, x.dtype);
+    normalize({x}, y);
+    return y;
+  }
+  ChannelSums* sums_of_gradient(const Tensor& x, const Tensor& dy) override {
+    with_type(x.dtype, [&](auto tag) {
+      using T = decltype(tag);
+      const auto terms = [k = before_bounds<T>({x}), bounds = bounds_, dy = dy.as<T>()](i64 c) {
+        return [=, x = k.x, mean = load_pair(k.mean + c), scale = load_pair(k.scale + c),
+                shift = load_pair(k.shift + c)](i64 at, i64 m) {
+          const Pair centred = load_pair(x + at, m) - mean;
+          return std::pair(bounds.pass(centred * scale + shift, load_pair(dy + at, m)), centred);
+        };
+      };
+      collected_.emplace(dy, x, summer(terms));
+    });
+    return &*collected_;
+  }
 
   void forward(const Tensors& in, const Tensor& out) override {
-    with_type(out.dtype, [&](auto tag) {
-      using T = decltype(tag);
-      const ChannelRows<T> rows(out.shape);
-      if (!repeated) find_coefficients<T>(rows, in);
-      rows.each([before = before_bounds<T>(in), bounds = bounds_, y = out.as<T>()](
-                    i64 at, i64 c, i64 m) { store(y + at, bounds.apply(before(at, c, m)), m); });
-    });
+    if (!repeated)
+      with_type(out.dtype,
+                [&](auto tag) { find_coefficients(ChannelRows<decltype(tag)>(out.shape), in); });
+    if (!is_deferred_) normalize(in, out);
   }
 
   void backward(const Tensors& in, const Tensor& out, const Tensor& gradient,
@@ -73,46 +130,75 @@ class BatchNorm : public Layer {
             scale_.data(), shift_.data()};
   }
 
+  void normalize(const Tensors& in, const Tensor& out) const {
+    with_type(out.dtype, [&](auto tag) {
+      using T = decltype(tag);
+      ChannelRows<T>(out.shape).each(
+          [before = before_bounds<T>(in), bounds = bounds_, y = out.as<T>()](i64 at, i64 c, i64 m) {
+            store(y + at, bounds.apply(before(at, c, m)), m);
+          });
+    });
+  }
+
+  // The sums that a neighbouring layer has collected in this pass, if it has.
+  std::optional<ChannelSums::Totals> take_collected() {
+    auto totals = collected_ ? collected_->totals() : std::nullopt;
+    collected_.reset();
+    return totals;
+  }
+
   template <class T>
   void find_coefficients(const ChannelRows<T>& rows, const Tensors& in) {
     std::vector<float> mean = floats_of(in[kMean]), variance = floats_of(in[kVariance]);
     const i64 channels = mean.size(), size = in[kData].size();
+    std::optional<ChannelSums::Totals> sums = take_collected();
     if (batch_statistics_ && size > 0) {
-      // Compute the variance from differences to one sample pixel, which avoids cancellation when
-      // the mean is large. If that pixel was an outlier, repeat with the mean from the first
-      // attempt.
-      in[kData].read(size / channels / 3 * channels, channels, mean.data());
-      if (!find_moments(rows, in[kData], mean, variance))
-        find_moments(rows, in[kData], mean, variance);
+      // The variance is computed from differences to a guess at the mean, which must be close to
+      // avoid cancellation. The guess is zero for collected sums, and otherwise one sample pixel.
+      // If it was far off, repeat with the mean from the first attempt.
+      if (sums)
+        mean.assign(channels, 0);
+      else
+        in[kData].read(size / channels / 3 * channels, channels, mean.data());
+      if (!sums) sums = sum_differences(rows, in[kData], mean);
+      if (!find_moments(*sums, size / channels, mean, variance))
+        find_moments(sum_differences(rows, in[kData], mean), size / channels, mean, variance);
       batch_mean_ = mean, batch_variance_ = variance;
     }
-    const std::vector<float> beta = floats_of(in[kBeta]);
     inverse_.resize(channels);
-    for (i64 c = 0; c < channels; ++c) inverse_[c] = 1 / std::sqrt(variance[c] + eps_);
-    const std::vector<float> factor = factors(in[kGamma]);
-    mean_ = rows.repeat([&](i64 c) { return mean[c]; });
-    scale_ = rows.repeat([&](i64 c) { return factor[c]; });
-    shift_ = rows.repeat([&](i64 c) { return beta[c]; });
+    for_lanes(channels, [&](i64 c, i64 m) {
+      store(&inverse_[c], 1 / sqrt(load(&variance[c], m) + eps_), m);
+    });
+    centre_ = std::move(mean), factor_ = factors(in[kGamma]), beta_ = floats_of(in[kBeta]);
+    mean_ = rows.repeat([&](i64 c) { return centre_[c]; });
+    scale_ = rows.repeat([&](i64 c) { return factor_[c]; });
+    shift_ = rows.repeat([&](i64 c) { return beta_[c]; });
   }
 
-  // Computes each channel's mean and variance from differences to an initial guess, passed in
-  // `mean`. Returns whether every guess was close enough for the variance to be accurate.
+  // Sums each channel's differences from `guess`, and their squares.
   template <class T>
-  static bool find_moments(const ChannelRows<T>& rows, const Tensor& data, std::vector<float>& mean,
-                           std::vector<float>& variance) {
-    const auto pivots = rows.repeat([&](i64 c) { return mean[c]; });
-    const auto sums = rows.template sums<2>(
+  static ChannelSums::Totals sum_differences(const ChannelRows<T>& rows, const Tensor& data,
+                                             const std::vector<float>& guess) {
+    const auto pivots = rows.repeat([&](i64 c) { return guess[c]; });
+    return rows.template sums<2>(
         [x = data.as<T>(), pivot = pivots.data()](i64 at, i64 c, i64 m, auto add) {
           const Pair v = load_pair(x + at, m) - load_pair(pivot + c);
           add(0, v), add(1, v * v);
         });
-    constexpr double kFarthest = 32;  // in standard deviations
+  }
+
+  // Computes each channel's mean and variance from those sums, and the guess that is passed in
+  // `mean`. Returns whether every guess was close enough for the variance to be accurate.
+  static bool find_moments(const ChannelSums::Totals& sums, i64 count, std::vector<float>& mean,
+                           std::vector<float>& variance) {
+    constexpr double kFarthest = 16;  // in standard deviations
     bool is_close = true;
     for (size_t c = 0; c < mean.size(); ++c) {
-      const double count = data.size() / mean.size(), offset = sums[0][c] / count;
+      const double offset = sums[0][c] / count;
       mean[c] += offset;
       variance[c] = std::max(sums[1][c] / count - offset * offset, 0.);
-      is_close &= !(offset * offset > kFarthest * kFarthest * variance[c]);
+      is_close &=
+          !(offset * offset > kFarthest * kFarthest * variance[c]) && !std::isinf(variance[c]);
     }
     return is_close;
   }
@@ -135,23 +221,27 @@ class BatchNorm : public Layer {
                    Gradients& gradients) {
     const ChannelRows<T> rows(gradient.shape);
     const BeforeBounds<T> before = before_bounds<T>(in);
-    // The first pass over the data applies the ReLU's backward pass and stores the result, which is
-    // also the residual's gradient.
-    const bool bounded = bool(bounds_), in_place = gradient.owner.use_count() == 1;
-    const Tensor fresh =
-        bounded && !in_place ? Tensor::empty(gradient.shape, gradient.dtype) : Tensor{};
+    // With a residual, the first pass over the data stores the ReLU's backward pass, which is the
+    // residual's gradient. Without one, it is cheaper to apply that again in the second pass.
+    const bool bounded = bool(bounds_), stores = bounded && has_residual_;
+    const Tensor fresh = stores && gradient.owner.use_count() != 1
+                             ? Tensor::empty(gradient.shape, gradient.dtype)
+                             : Tensor{};
     const Tensor& passed = fresh ? fresh : gradient;
-    std::array<std::vector<double>, 2> sums;
-    if (bounded || batch_statistics_ || gradients.wanted(kGamma) || gradients.wanted(kBeta))
-      sums = rows.template sums<2>([before, bounded, bounds = bounds_, dy = gradient.as<T>(),
-                                    y = keeps_output() ? out.as<T>() : nullptr,
-                                    to = passed.as<T>()](i64 at, i64 c, i64 m, auto add) {
-        Pair g = load_pair(dy + at, m);
-        const Pair centred = before.centred(at, c, m);
-        if (bounded)
-          store_exact(to + at, g = bounds.pass(y ? load_pair(y + at, m) : before(at, c, m), g), m);
-        add(0, g), add(1, g * centred);
-      });
+    ChannelSums::Totals sums;
+    if (auto collected = take_collected())
+      sums = std::move(*collected);
+    else if (stores || batch_statistics_ || gradients.wanted(kGamma) || gradients.wanted(kBeta))
+      sums =
+          rows.template sums<2>([before, bounded, stores, bounds = bounds_, dy = gradient.as<T>(),
+                                 y = keeps_output() ? out.as<T>() : nullptr,
+                                 to = passed.as<T>()](i64 at, i64 c, i64 m, auto add) {
+            Pair g = load_pair(dy + at, m);
+            const Pair centred = before.centred(at, c, m);
+            if (bounded) g = bounds.pass(y ? load_pair(y + at, m) : before(at, c, m), g);
+            if (stores) store_exact(to + at, g, m);
+            add(0, g), add(1, g * centred);
+          });
     write_each(gradients.destination(kBeta), [&](i64 c) { return sums[0][c]; });
     write_each(gradients.destination(kGamma),
                [&](i64 c) { return fix_gamma_ ? 0 : sums[1][c] * inverse_[c]; });
@@ -167,11 +257,13 @@ class BatchNorm : public Layer {
       const auto slopes = rows.repeat([&](i64 c) {
         return batch_statistics_ ? -factor[c] * inverse_[c] * inverse_[c] * sums[1][c] / count : 0;
       });
-      rows.each([before, g = passed.as<T>(), to = dx.tensor.as<T>(), add = dx.add,
-                 scale = scales.data(), offset = offsets.data(),
-                 slope = slopes.data()](i64 at, i64 c, i64 m) {
-        Pair v = load_pair(g + at, m) * load_pair(scale + c) +
-                 (before.centred(at, c, m) * load_pair(slope + c) + load_pair(offset + c));
+      rows.each([before, clamps = bounded && !stores, bounds = bounds_, g = passed.as<T>(),
+                 to = dx.tensor.as<T>(), add = dx.add, scale = scales.data(),
+                 offset = offsets.data(), slope = slopes.data()](i64 at, i64 c, i64 m) {
+        Pair v = load_pair(g + at, m);
+        if (clamps) v = bounds.pass(before(at, c, m), v);
+        v = v * load_pair(scale + c) +
+            (before.centred(at, c, m) * load_pair(slope + c) + load_pair(offset + c));
         if (add) v = v + load_pair(to + at, m);
         store(to + at, v, m);
       });
@@ -181,10 +273,12 @@ class BatchNorm : public Layer {
 
   Bounds bounds_;
   float eps_, momentum_;
-  bool fix_gamma_, batch_statistics_, has_residual_ = false;
+  bool fix_gamma_, batch_statistics_, has_residual_ = false, is_deferred_ = false;
+  std::optional<ChannelSums> collected_;
+  std::vector<float> centre_, factor_, beta_;  // the forward pass's coefficients, in order
   std::vector<float> batch_mean_, batch_variance_;
   std::vector<float> inverse_;               // 1 / sqrt(variance + eps) for each channel
-  std::vector<float> mean_, scale_, shift_;  // per channel, laid out by `ChannelRows::repeat`
+  std::vector<float> mean_, scale_, shift_;  // the same, laid out by `ChannelRows::repeat`
 };
 
 const Register<BatchNorm> batch_norm(

@@ -41,7 +41,7 @@ class Binary : public Layer {
 
   void forward(const Tensors& in, const Tensor& out) override {
     const Destination to{out};
-    for_runs([&](i64 at, i64 n, const i64* offsets, i64) {
+    for_runs([&](i64 at, i64 n, const i64* offsets) {
       const Operand a(*this, in, 0, offsets, n), b(*this, in, 1, offsets, n);
       if (multiplies_) return lanewise(n, a.at(), b.at(), to, at, times);
       lanewise(n, a.at(), b.at(), to, at,
@@ -64,7 +64,7 @@ class Binary : public Layer {
         reduce(in, side, gradient, to);
         continue;
       }
-      for_runs([&](i64 at, i64 n, const i64* offsets, i64) {
+      for_runs([&](i64 at, i64 n, const i64* offsets) {
         const At dy{gradient, at};
         if (!multiplies_) return lanewise(n, dy, dy, to, at, [](Vec g, Vec, Bits) { return -g; });
         lanewise(n, dy, Operand(*this, in, 1 - side, offsets, n).at(), to, at, times);
@@ -82,21 +82,25 @@ class Binary : public Layer {
     return size_ ? size_ / axes_[0].size * ceil_div(axes_[0].size, kChunk) : 0;
   }
 
-  // Splits the output's innermost axis into chunks, and calls f(output offset, element count, the
-  // two operands' offsets, thread index) for each in parallel.
+  // The output's innermost axis is split into chunks, called runs. Calls f(output offset, element
+  // count, the two operands' offsets) for the runs [begin, end).
+  template <class F>
+  void for_some_runs(i64 begin, i64 end, F&& f) const {
+    const i64 length = axes_[0].size, runs_in_row = ceil_div(length, kChunk);
+    for (i64 run = begin; run < end; ++run) {
+      const i64 row = run / runs_in_row, start = run % runs_in_row * kChunk;
+      i64 offsets[2] = {start * axes_[0].stride[0], start * axes_[0].stride[1]}, rest = row;
+      for (size_t a = 1; a < axes_.size(); rest /= axes_[a++].size)
+        for (int side = 0; side < 2; ++side)
+          offsets[side] += rest % axes_[a].size * axes_[a].stride[side];
+      f(row * length + start, std::min(kChunk, length - start), offsets);
+    }
+  }
+  // The same for all runs, in parallel.
   template <class F>
   void for_runs(F&& f) const {
-    const i64 length = axes_[0].size, runs_in_row = ceil_div(length, kChunk);
-    parallel_parts(run_count(), run_length(), [&](i64 begin, i64 end, i64 part) {
-      for (i64 run = begin; run < end; ++run) {
-        const i64 row = run / runs_in_row, start = run % runs_in_row * kChunk;
-        i64 offsets[2] = {start * axes_[0].stride[0], start * axes_[0].stride[1]}, rest = row;
-        for (size_t a = 1; a < axes_.size(); rest /= axes_[a++].size)
-          for (int side = 0; side < 2; ++side)
-            offsets[side] += rest % axes_[a].size * axes_[a].stride[side];
-        f(row * length + start, std::min(kChunk, length - start), offsets, part);
-      }
-    });
+    parallel_parts(run_count(), run_length(),
+                   [&](i64 begin, i64 end, i64) { for_some_runs(begin, end, f); });
   }
 
   // One operand's values for a chunk of the output. If the operand is broadcast along the innermost
@@ -123,13 +127,11 @@ class Binary : public Layer {
 
   // Computes the gradient of a broadcast operand, by summing over the broadcast axes.
   void reduce(const Tensors& in, int side, const Tensor& gradient, const Destination& to) const {
-    const Scratch sums(in[side].size(), part_count(run_count(), run_length()));
-    sums.clear();
-    for_runs([&](i64 at, i64 n, const i64* offsets, i64 part) {
+    const auto add_run = [&](i64 at, i64 n, const i64* offsets, float* sums) {
       float first[kChunk], second[kChunk];
       const float *dy = gradient.peek(at, n, first), *other = nullptr;
       if (multiplies_) Operand(*this, in, 1 - side, offsets, n).read(n, second), other = second;
-      float* own = sums[part] + offsets[side];
+      float* own = sums + offsets[side];
       const auto term = [=, sign = splat(side ? sign_ : 1)](i64 i, i64 m) {
         return load(dy + i, m) * (other ? load(other + i, m) : sign);
       };
@@ -139,8 +141,13 @@ class Binary : public Layer {
       Vec total = {};
       for_lanes(n, [&](i64 i, i64 m) { total += term(i, m); });
       *own += sum(total);
-    });
-    to.write(0, in[side].size(), sums.total());
+    };
+    const auto totals = parallel_sums(
+        run_count(), run_length(), in[side].size(), [&](i64 begin, i64 end, i64, float* sums) {
+          for_some_runs(begin, end,
+                        [&](i64 at, i64 n, const i64* offsets) { add_run(at, n, offsets, sums); });
+        });
+    to.write(0, in[side].size(), totals.get());
   }
 
   bool multiplies_, broadcasts_;

@@ -1,8 +1,10 @@
 // The convolution and transposed convolution layers. In inference, a BatchNorm, a residual addition
-// and a ReLU can be fused into them.
+// and a ReLU can be fused into them. In training, a convolution collects the statistics for a
+// BatchNorm after it, and applies one that comes before it (common/normalizer.h).
 #include "core/parameters.h"
 #include "layers/common/channels.h"
 #include "layers/common/image.h"
+#include "layers/common/normalizer.h"
 #include "math/cost.h"
 
 namespace gmp {
@@ -78,6 +80,14 @@ class Convolution : public Layer {
     return i == 1 || (i == 0 && attrs_.flag("trains_weight"));
   }
   bool keeps_output() const override { return bool(bounds_); }
+  void set_producer(Operation& producer, bool is_only_reader) override {
+    auto* norm = dynamic_cast<Normalizer*>(&producer);
+    if (norm && is_only_reader && !transposed_ && !input_is_first_ && norm->defer())
+      norm_before_ = norm;
+  }
+  void add_reader(Operation& reader) override {
+    if (!norm_after_ && !output_is_first_) norm_after_ = dynamic_cast<Normalizer*>(&reader);
+  }
   const char* kernel() const override { return kernel_; }
   const char* reason() const override { return reason_; }
 
@@ -88,12 +98,12 @@ class Convolution : public Layer {
     if (has_bias_) bias = rounded_bias(in[2], result_dtype_);
     if (has_norm_) fold_norm(&in[2 + has_bias_], bias, scale);
     const Epilogue epilogue{bias.empty() ? nullptr : bias.data(),
-                            in.size() > residual() ? in[residual()] : Tensor{}, bounds_};
+                            in.size() > residual() ? in[residual()] : Tensor{}, bounds_,
+                            norm_after_ && !repeated ? norm_after_->sums_of_input(out) : nullptr};
     const ConvPass pass = transposed_ ? ConvPass::kInputGradient : ConvPass::kForward;
-    const Convolver& convolver = choose(pass);
+    Convolver& convolver = choose(pass);
     packed_ = pack(convolver, in[1], scale), packed_by_ = &convolver;
-    const Tensor x =
-        Image::of(in[0], input_is_first_).read_as(convolver.is_channels_first(), dtype_);
+    const Tensor x = input_for(convolver, in[0]);
     convolve(convolver, pass, x, Image::of(out.rounded_to(result_dtype_), output_is_first_),
              epilogue);
     // Keep the packed weight for the backward pass only if we own its memory. One that needed no
@@ -112,9 +122,8 @@ class Convolution : public Layer {
       return known ? known : known = dy.read_as(convolver.is_channels_first(), dtype_);
     };
     if (const Destination dw = gradients.destination(1)) {
-      const Convolver& convolver = choose(ConvPass::kWeightGradient);
-      const Tensor x =
-          Image::of(in[0], input_is_first_).read_as(convolver.is_channels_first(), dtype_);
+      Convolver& convolver = choose(ConvPass::kWeightGradient);
+      const Tensor x = input_for(convolver, in[0]);
       const Tensor g = dy_for(convolver);
       convolver.backward_weight(transposed_ ? g : x, transposed_ ? x : g, dw);
     }
@@ -123,15 +132,17 @@ class Convolution : public Layer {
       const Convolver& convolver = choose(pass);
       if (!packed_ || inputs_changed || packed_by_ != &convolver)
         packed_ = pack(convolver, in[1], {});
+      Epilogue epilogue = Epilogue::into(dx);
+      if (norm_before_ && in[0]) epilogue.sums = norm_before_->sums_of_gradient(in[0], dx.tensor);
       convolve(convolver, pass, dy_for(convolver),
-               Image::of(dx.tensor.rounded_to(dtype_), input_is_first_), Epilogue::into(dx));
+               Image::of(dx.tensor.rounded_to(dtype_), input_is_first_), epilogue);
     }
     packed_ = {};
   }
 
  private:
   // Asks the cost model for this pass's kernel, and records the answer for `amp.explain`.
-  const Convolver& choose(ConvPass pass) {
+  Convolver& choose(ConvPass pass) {
     const Layouts layouts = transposed_ ? Layouts{output_is_first_, input_is_first_}
                                         : Layouts{input_is_first_, output_is_first_};
     const KernelChoice choice = choose_kernel(shape_, pass, layouts, dtype_, purpose());
@@ -139,6 +150,15 @@ class Convolution : public Layer {
     if (!convolver) convolver = make_convolver(choice.kernel, shape_, dtype_, purpose());
     kernel_ = convolver->name(), reason_ = choice.reason;
     return *convolver;
+  }
+
+  // The input as `convolver` needs it. A deferred BatchNorm runs now, unless the kernel applies it.
+  Tensor input_for(Convolver& convolver, const Tensor& data) const {
+    // For a float32 result, a kernel may widen its whole input first, and the map is for 16 bits.
+    const bool normalizes =
+        norm_before_ && !(result_dtype_ == dtype_ && convolver.map_input(norm_before_->map()));
+    return Image::of(normalizes ? norm_before_->normalized(data) : data, input_is_first_)
+        .read_as(convolver.is_channels_first(), dtype_);
   }
 
   void convolve(const Convolver& convolver, ConvPass pass, const Tensor& from, const Image& to,
@@ -181,14 +201,21 @@ class Convolution : public Layer {
   }
 
   void fold_norm(const Tensor* norm, std::vector<float>& bias, std::vector<float>& scale) const {
-    const std::vector<float> gamma = floats_of(norm[0]), beta = floats_of(norm[1]);
-    const std::vector<float> mean = floats_of(norm[2]), variance = floats_of(norm[3]);
+    const i64 channels = norm[0].size();
+    bias.resize(channels), scale.resize(channels);
     const bool fix_gamma = attrs_.flag("fix_gamma");
     const float eps = attrs_.number("eps");
-    bias.resize(beta.size());
-    for (size_t c = 0; c < beta.size(); ++c) {
-      scale.push_back((fix_gamma ? 1 : gamma[c]) / std::sqrt(variance[c] + eps));
-      bias[c] = (bias[c] - mean[c]) * scale[c] + beta[c];
+    for (i64 at = 0; at < channels; at += kChunk) {
+      float buffers[4][kChunk];
+      const i64 n = std::min(kChunk, channels - at);
+      const auto values = [&](int i) { return norm[i].peek(at, n, buffers[i]); };
+      for_lanes(n, [=, gamma = values(0), beta = values(1), mean = values(2), variance = values(3),
+                    scale = &scale[at], bias = &bias[at]](i64 c, i64 m) {
+        const Vec factor =
+            (fix_gamma ? splat(1) : load(gamma + c, m)) / sqrt(load(variance + c, m) + eps);
+        store(scale + c, factor, m);
+        store(bias + c, (load(bias + c, m) - load(mean + c, m)) * factor + load(beta + c, m), m);
+      });
     }
   }
 
@@ -198,6 +225,7 @@ class Convolution : public Layer {
   ConvShape shape_;
   int dtype_ = kF32, result_dtype_ = kF32;
   std::map<ConvKernel, std::unique_ptr<Convolver>> convolvers_;
+  Normalizer *norm_before_ = nullptr, *norm_after_ = nullptr;
   Tensor packed_;
   const Convolver* packed_by_ = nullptr;
   const char *kernel_ = "", *reason_ = "";

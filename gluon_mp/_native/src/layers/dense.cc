@@ -35,11 +35,16 @@ class Dense : public Layer {
   void forward(const Tensors& in, const Tensor& out) override {
     dtype_ = attrs_.number("folded_input", in[0].dtype);
     is_direct_ = in[0].dtype != dtype_ && reads_float32_directly(units_, dtype_);
-    weight_ = rounded_weight(in[1]);
     const std::vector<float> bias =
         in.size() > 2 ? rounded_bias(in[2], out.dtype) : std::vector<float>();
-    kernel_ = matmul({1, rows_, units_, inputs_}, {rounded_input(in[0])}, {weight_, true}, out,
-                     {bias.empty() ? nullptr : bias.data(), {}, bounds_});
+    const Epilogue epilogue{bias.empty() ? nullptr : bias.data(), {}, bounds_};
+    const ProductShape shape{1, rows_, units_, inputs_};
+    const Tensor x = rounded_input(in[0]);
+    if (!recording && !attrs_.flag("once") && in[1].version)
+      if (const char* name = matmul_by_cached_weight(shape, x, in[1], out, epilogue))
+        return void(kernel_ = name);
+    weight_ = rounded_weight(in[1]);
+    kernel_ = matmul(shape, {x}, {weight_, true}, out, epilogue);
     if (!recording || !weight_.owner) weight_ = {};
   }
 

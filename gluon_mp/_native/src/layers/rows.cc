@@ -24,13 +24,19 @@ GMP_INLINE float sum_over(i64 n, F&& term) {
 
 i64 row_count(const Shape& shape) { return product(shape, 0, shape.size() - 1); }
 
-// Calls f(row index, scratch row, second scratch row, thread index) for each row, in parallel.
+// Calls f(row index, scratch row, second scratch row) for the rows [begin, end), of n values each.
+template <class F>
+void for_some_rows(i64 begin, i64 end, i64 n, F&& f) {
+  const i64 stride = round_up(n, 16) + 16;
+  float* const memory = thread_memory(2 * stride);
+  for (i64 row = begin; row < end; ++row) f(row, memory, memory + stride);
+}
+
+// The same for all rows, in parallel.
 template <class F>
 void for_rows(const Shape& shape, F&& f) {
-  const Scratch first(shape.back()), second(shape.back());
-  parallel_parts(row_count(shape), shape.back(), [&](i64 begin, i64 end, i64 part) {
-    for (i64 row = begin; row < end; ++row) f(row, first[part], second[part], part);
-  });
+  parallel_parts(row_count(shape), shape.back(),
+                 [&](i64 begin, i64 end, i64) { for_some_rows(begin, end, shape.back(), f); });
 }
 
 // Softmax, with an optional second input that holds each row's valid length. The backward pass
@@ -50,7 +56,7 @@ class Softmax : public Layer {
     const Destination to{out};
     const i64 n = out.shape.back();
     if (in.size() > 1) lengths_ = lengths_of(in[1], n);
-    for_rows(out.shape, [&](i64 row, float* y, float*, i64) {
+    for_rows(out.shape, [&](i64 row, float* y, float*) {
       softmax(read_row(in[0], row, y), length(row, n), n);
       to.write(row * n, n, y);
     });
@@ -61,7 +67,7 @@ class Softmax : public Layer {
     const Destination dx = gradients.destination(0, gradient);
     if (!dx) return;
     const i64 n = gradient.shape.back();
-    for_rows(gradient.shape, [&](i64 row, float* y, float* dy, i64) {
+    for_rows(gradient.shape, [&](i64 row, float* y, float* dy) {
       softmax(read_row(in[0], row, y), length(row, n), n);
       softmax_backward(y, read_row(gradient, row, dy), length(row, n), n);
       dx.write(row * n, n, dy);
@@ -90,7 +96,7 @@ class LayerNorm : public Layer {
     const Destination to{out};
     const i64 n = out.shape.back();
     const std::vector<float> gamma = padded(in[1]), beta = padded(in[2]);
-    for_rows(out.shape, [&](i64 row, float* x, float*, i64) {
+    for_rows(out.shape, [&](i64 row, float* x, float*) {
       const float inverse = centre(in[0], row, x);
       for (i64 i = 0; i < n; i += kLanes)
         store(x + i, load(x + i) * inverse * load(&gamma[i]) + load(&beta[i]));
@@ -101,18 +107,17 @@ class LayerNorm : public Layer {
   void backward(const Tensors& in, const Tensor&, const Tensor& gradient,
                 Gradients& gradients) override {
     const Destination dx = gradients.destination(0, gradient);
-    const i64 n = gradient.shape.back(), parts = part_count(row_count(gradient.shape), n);
+    const i64 n = gradient.shape.back(), stride = round_up(n, kLanes);
     const std::vector<float> gamma = padded(in[1]);
-    const Scratch dgamma(n, parts), dbeta(n, parts);
-    dgamma.clear(), dbeta.clear();
-    for_rows(gradient.shape, [&](i64 row, float* x, float* g, i64 part) {
+    // `sums` has the gradient of gamma, and then that of beta.
+    const auto add_row = [&](i64 row, float* x, float* g, float* sums) {
       const float inverse = centre(in[0], row, x);
       read_row(gradient, row, g);
       Vec plain = {}, weighted = {};
       for (i64 i = 0; i < n; i += kLanes) {
         const Vec unit = load(x + i) * inverse, dy = load(g + i), scaled = dy * load(&gamma[i]);
-        store(dgamma[part] + i, load(dgamma[part] + i) + dy * unit);
-        store(dbeta[part] + i, load(dbeta[part] + i) + dy);
+        store(sums + i, load(sums + i) + dy * unit);
+        store(sums + stride + i, load(sums + stride + i) + dy);
         store(g + i, scaled);
         plain += scaled, weighted += scaled * unit;
       }
@@ -120,9 +125,14 @@ class LayerNorm : public Layer {
       for (i64 i = 0; i < n; i += kLanes)
         store(g + i, (load(g + i) - offset - load(x + i) * slope) * inverse);
       if (dx) dx.write(row * n, n, g);
-    });
-    if (const Destination to = gradients.destination(1)) to.write(0, n, dgamma.total());
-    if (const Destination to = gradients.destination(2)) to.write(0, n, dbeta.total());
+    };
+    const auto totals = parallel_sums(
+        row_count(gradient.shape), n, 2 * stride, [&](i64 begin, i64 end, i64, float* sums) {
+          for_some_rows(begin, end, n,
+                        [&](i64 row, float* x, float* g) { add_row(row, x, g, sums); });
+        });
+    if (const Destination to = gradients.destination(1)) to.write(0, n, totals.get());
+    if (const Destination to = gradients.destination(2)) to.write(0, n, totals.get() + stride);
   }
 
  private:

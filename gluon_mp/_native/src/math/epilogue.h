@@ -2,7 +2,7 @@
 // addend).
 #pragma once
 
-#include "core/layer.h"
+#include "math/channel_fusion.h"
 
 namespace gmp {
 
@@ -11,6 +11,7 @@ struct Epilogue {
   // A residual with the output's shape. To accumulate into the output, pass the output itself.
   Tensor addend;
   Bounds bounds;
+  ChannelSums* sums = nullptr;  // to collect from the stored output, if the kernel can
 
   static Epilogue into(const Destination& destination) {
     return {nullptr, destination.add ? destination.tensor : Tensor{}, {}};

@@ -6,6 +6,7 @@
 
 #include "core/lru.h"
 #include "core/parallel.h"
+#include "core/parameters.h"
 #include "math/products.h"
 
 namespace gmp {
@@ -69,6 +70,7 @@ class Kernel {
 
   void run(std::initializer_list<std::pair<int, const void*>> arguments,
            std::shared_ptr<char> scratch = {}) const {
+    release_team();
     if (!scratch) scratch = allocate(scratch_bytes());
     std::unordered_map<int, dnnl::memory> bound{
         {DNNL_ARG_SCRATCHPAD, dnnl::memory(scratch_, engine(), scratch.get())}};
@@ -111,6 +113,7 @@ Found cached_kernel(const std::string& key, const std::vector<int>& arguments, M
     // system.
     static size_t made = 0;
     if (++made % kMostKernels == 0) malloc_trim(0);
+    release_team();  // inside an OpenMP region, oneDNN would plan for one thread
     try {
       return std::make_shared<Kernel>(make(), arguments);
     } catch (const dnnl::error& error) {
@@ -388,7 +391,7 @@ std::unique_ptr<Convolver> onednn_convolver(const ConvShape& shape, int dtype, i
 }
 
 bool onednn_matmul(ProductShape shape, const Matrices& a, const Matrices& b, const Tensor& c,
-                   const Epilogue& epilogue, int arithmetic, bool any_kernel) {
+                   const Epilogue& epilogue, int arithmetic, bool any_kernel, bool caches_b) {
   // Run each matrix of the batch separately. For a transposed left operand with a long k, oneDNN
   // 3.2 splits k among threads and then mixes up the matrices of a batch.
   if (shape.batch > 1 && a.transposed && shape.k >= 2048) {
@@ -413,20 +416,31 @@ bool onednn_matmul(ProductShape shape, const Matrices& a, const Matrices& b, con
     return Desc({shape.batch, rows, columns}, type_of(dtype), transposed ? Tag::acb : Tag::abc);
   };
   const Shape key{shape.batch,  shape.m,    shape.n, shape.k, a.transposed,
-                  b.transposed, arithmetic, result,  adds,    epilogue.bias != nullptr};
+                  b.transposed, arithmetic, result,  adds,    epilogue.bias != nullptr,
+                  caches_b};
+  const Desc plain = layout(shape.k, shape.n, b.transposed, arithmetic);
   const Found kernel = cached_kernel(
       bytes_of(key), {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_BIAS, DNNL_ARG_DST}, [&] {
         return dnnl::matmul::primitive_desc(
             engine(), layout(shape.m, shape.k, a.transposed, arithmetic),
-            layout(shape.k, shape.n, b.transposed, arithmetic),
+            caches_b ? Desc(plain.get_dims(), type_of(arithmetic), Tag::any) : plain,
             epilogue.bias ? layout(1, shape.n, false, kF32) : Desc(),
             layout(shape.m, shape.n, false, result), attributes(adding(adds)));
       });
   if (!is_usable(kernel, any_kernel)) return false;
+  const Layout& blocked = kernel->layout(DNNL_ARG_WEIGHTS);
+  const auto pack = [&] {
+    return reordered(Layout(plain), converted(b.tensor, arithmetic), blocked);
+  };
+  // A weight that already has the kernel's dtype and layout is MXNet's own array, and is not
+  // cached.
+  const bool is_ready = b.tensor.dtype == arithmetic && blocked.desc == plain;
+  const Tensor right = caches_b && !is_ready ? cached_weight(b.tensor, blocked.key, pack)
+                                             : converted(b.tensor, arithmetic);
   produce(c, result, {nullptr, adds ? Tensor{} : epilogue.addend, epilogue.bounds},
           [&](void* sums) {
             kernel->run({{DNNL_ARG_SRC, converted(a.tensor, arithmetic).data},
-                         {DNNL_ARG_WEIGHTS, converted(b.tensor, arithmetic).data},
+                         {DNNL_ARG_WEIGHTS, right.data},
                          {DNNL_ARG_BIAS, epilogue.bias},
                          {DNNL_ARG_DST, sums}});
           });

@@ -100,6 +100,19 @@ const char* matmul(ProductShape shape, const Matrices& a, const Matrices& b, con
   return gemm_name(choice.own_arithmetic());
 }
 
+const char* matmul_by_cached_weight(ProductShape shape, const Tensor& a, const Tensor& weight,
+                                    const Tensor& c, const Epilogue& epilogue) {
+  const Choice choice = choose(a.dtype);
+  if (!choice.is_onednn || choice.arithmetic != kBF16 || c.precision != kF32 ||
+      shape.m * shape.n * shape.k == 0)
+    return nullptr;
+  if (!choice.forced && dots_are_faster(shape, {a}, {{weight.shape, kBF16}, true}, kBF16))
+    return nullptr;
+  return onednn_matmul(shape, {a}, {weight, true}, c, epilogue, kBF16, choice.forced, true)
+             ? "onednn-bf16"
+             : nullptr;
+}
+
 int own_arithmetic(int dtype) { return choose(dtype).own_arithmetic(); }
 
 GMP_EXPORT int gmp_has_native_bf16() { return onednn_has_bf16(); }

@@ -32,6 +32,10 @@ class Convolver {
   // with a 16-bit `precision`.
   virtual bool is_channels_first() const { return false; }
 
+  // Asks `forward` and `backward_weight` to apply `map` to x as they read it. Returns false if this
+  // kernel cannot.
+  virtual bool map_input(const ChannelMap&) { return false; }
+
   // `pack` rounds the weight to 16 bits and reorders it for the forward and backward passes below.
   // `layout` names that order, and is the key under which packed weights are cached.
   virtual Tensor pack(const Tensor& weight) const = 0;
@@ -82,6 +86,12 @@ struct ProductShape {
 const char* matmul(ProductShape shape, const Matrices& a, const Matrices& b, const Tensor& c,
                    const Epilogue& epilogue);
 
+// For inference: computes epilogue(a @ weight^T) with the weight cached in oneDNN's blocked
+// bfloat16 layout, which saves AMX a repacking at each call. `weight` is the parameter itself, of
+// any dtype. Returns null, and does nothing, unless `matmul` would use oneDNN's bfloat16 kernel.
+const char* matmul_by_cached_weight(ProductShape shape, const Tensor& a, const Tensor& weight,
+                                    const Tensor& c, const Epilogue& epilogue);
+
 // The dtype in which our own (not oneDNN's) kernels multiply operands of `dtype` on this CPU:
 // bfloat16 or float32.
 int own_arithmetic(int dtype);
@@ -105,7 +115,8 @@ void dots(ProductShape shape, const Tensor& a, const Tensor& b, const Tensor& c,
 std::unique_ptr<Convolver> onednn_convolver(const ConvShape& shape, int dtype, int arithmetic,
                                             ConvPurpose purpose, bool any_kernel);
 bool onednn_matmul(ProductShape shape, const Matrices& a, const Matrices& b, const Tensor& c,
-                   const Epilogue& epilogue, int arithmetic, bool any_kernel);
+                   const Epilogue& epilogue, int arithmetic, bool any_kernel,
+                   bool caches_b = false);
 // False for the shapes that oneDNN is known to compute wrongly.
 bool onednn_accepts(const ConvShape& shape, ConvPurpose purpose);
 bool onednn_has_bf16();

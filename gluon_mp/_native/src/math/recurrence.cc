@@ -5,6 +5,7 @@
 
 #include "core/parallel.h"
 #include "math/functions.h"
+#include "math/partition.h"
 
 namespace gmp {
 namespace {
@@ -60,11 +61,24 @@ class TimeLoop {
         directions_(directions),
         terms_(terms),
         stride_(padded_stride(terms)),
-        down_(ceil_div(s_.batch, kRows)),
         across_(ceil_div(s_.units, kUnits)),
-        cost_(std::min(s_.batch, kRows) * std::min(kUnits, s_.units) * s_.width() / 16),
+        down_(count_bands()),
+        cost_(ceil_div(s_.batch, std::max<i64>(down_, 1)) * std::min(kUnits, s_.units) *
+              s_.width() / 16),
         left_(Tensor::zeros({2, s_.directions, s_.batch, stride_})),
         planes_(part_count(s_.directions * down_ * across_, cost_)) {}
+
+  // Into how many ranges the samples are cut: as few as fit the buffers, or more if that shortens
+  // the longest thread's work. Each range reads the weights again, at the cost of about two
+  // samples.
+  i64 count_bands() const {
+    const i64 least = ceil_div(s_.batch, kRows), columns = s_.directions * across_;
+    if (least * columns == 0) return least;
+    const auto time = [&](const Triple& parts) { return ceil_div(s_.batch, parts[2]) + 2.; };
+    return partition("recurrence", {s_.batch, columns},
+                     {columns, {1, 1, least}, {1, 1, ceil_div(s_.batch, 4)}, time})
+        .parts[2];
+  }
 
   // Calls pack(direction, range of hidden units) in parallel, so that each thread packs the weights
   // that it will later multiply by.
@@ -84,6 +98,7 @@ class TimeLoop {
   template <class F>
   void each_patch(i64 n, const Scratch& pairs, F&& f) {
     parallel_parts(s_.directions * down_ * across_, cost_, [&](i64 begin, i64 end, i64 part) {
+      if (!planes_[part]) planes_[part] = std::make_unique<Planes>();
       StridedMatrix left{};
       for (i64 at = begin; at < end; ++at) {
         const i64 direction = at / across_ / down_, band = at / across_ % down_;
@@ -93,7 +108,7 @@ class TimeLoop {
         if (at == begin || unit == 0)
           left = panels_[0].left({left_.as() + in_left(p, n) - unit, stride_, 1}, rows, terms_,
                                  pairs[part]);
-        f(p, left, planes_[part]);
+        f(p, left, *planes_[part]);
       }
     });
   }
@@ -120,9 +135,9 @@ class TimeLoop {
   const RecurrenceShape& s_;
   const Shape& lengths_;
   std::vector<Direction>& directions_;
-  const i64 terms_, stride_, down_, across_, cost_;
+  const i64 terms_, stride_, across_, down_, cost_;
   const Tensor left_;
-  std::vector<Planes> planes_;
+  std::vector<std::unique_ptr<Planes>> planes_;  // each is made by the thread that first needs it
   std::vector<Panels> panels_;
 };
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "simd.h"
+#include "core/parallel.h"
 
 namespace gmp::step {
 
@@ -32,8 +32,11 @@ template <class F>
 void for_pieces(const std::vector<Piece>& pieces, F&& f) {
   int64_t size = 0;
   for (size_t i = 0; i < pieces.size() && size <= kSerialSize; ++i) size += pieces[i].size;
-#pragma omp parallel for schedule(dynamic, 4) if (size > kSerialSize)
-  for (size_t i = 0; i < pieces.size(); ++i) f(i, pieces[i]);
+  const i64 count = pieces.size(), run = size > kSerialSize ? 4 : std::max<i64>(count, 1);
+  run_tasks(ceil_div(count, run), [&](Tasks& tasks, i64 thread) {
+    for (i64 task; (task = tasks.take(thread)) >= 0;)
+      for (i64 i = task * run; i < std::min(count, (task + 1) * run); ++i) f(i, pieces[i]);
+  });
 }
 
 // Adds squares in an order that does not depend on a vector's width, so that ranks on different

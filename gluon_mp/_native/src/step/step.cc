@@ -130,10 +130,11 @@ void run(const std::vector<Tensor>& tensors, const engine::Memories& memory) {
   const auto has_norms = [](const Tensor& t) { return t.kernel->norm_pass != NormPass::kNone; };
   const bool needs_norms = std::any_of(tensors.begin(), tensors.end(), has_norms);
   // With a norm pass, take a few tensors at a time, so that the update finds them in the cache.
-  constexpr size_t kPiecesInCache = 32;
+  const size_t pieces_in_cache = 16 * std::max<i64>(thread_count(), 2);
+  const TeamScope team;
   for (size_t first = 0, end = 0; first < tensors.size(); first = end) {
     std::vector<Piece> pieces;
-    for (; end < tensors.size() && !(needs_norms && pieces.size() >= kPiecesInCache); ++end) {
+    for (; end < tensors.size() && !(needs_norms && pieces.size() >= pieces_in_cache); ++end) {
       cut(end, tensors[end].size, pieces);
     }
     if (needs_norms) {

@@ -48,32 +48,32 @@ class ChannelRows {
   template <int N, class F>
   std::array<std::vector<double>, N> sums(const F& f) const {
     constexpr i64 kRun = 256;
-    const i64 parts = part_count(rows_, length_), padded = padded_;
-    const Scratch runs(N * padded, parts);
-    std::vector<double> totals(parts * N * padded);
-    parallel_parts(rows_, length_, [&](i64 begin, i64 end, i64 part) {
-      float* run = runs[part];
-      // Process the blocks from last to first. The previous layer left the last rows in cache, and
-      // this leaves the first rows there for the next pass.
-      for (i64 last = end; last > begin; last -= kRun) {
-        std::fill_n(run, N * padded, 0.f);
-        for (i64 row = std::max(begin, last - kRun); row < last; ++row)
-          for_pairs(std::min(length_, size_ - row * length_),
-                    [f, run, padded, at = row * length_](i64 i, i64 m) {
-                      f(at + i, i, m, [=](int k, Pair term) {
-                        float* sum = run + k * padded + i;
-                        store(sum, load_pair(sum) + masked(term, m));
-                      });
-                    });
-        for (i64 i = 0; i < N * padded; ++i) totals[part * N * padded + i] += run[i];
-      }
-    });
+    const i64 padded = padded_;
+    const auto totals = parallel_sums<double>(
+        rows_, length_, N * padded, [&](i64 begin, i64 end, i64, double* own) {
+          float* run = thread_memory(N * padded);
+          // Process the blocks from last to first. The previous layer left the last rows in cache,
+          // and this leaves the first rows there for the next pass.
+          for (i64 last = end; last > begin; last -= kRun) {
+            std::fill_n(run, N * padded, 0.f);
+            for (i64 row = std::max(begin, last - kRun); row < last; ++row)
+              for_pairs(std::min(length_, size_ - row * length_),
+                        [f, run, padded, at = row * length_](i64 i, i64 m) {
+                          f(at + i, i, m, [=](int k, Pair term) {
+                            float* sum = run + k * padded + i;
+                            store(sum, load_pair(sum) + masked(term, m));
+                          });
+                        });
+#pragma omp simd
+            for (i64 i = 0; i < N * padded; ++i) own[i] += run[i];
+          }
+        });
     std::array<std::vector<double>, N> result;
     result.fill(std::vector<double>(channels_));
-    for (i64 row = 0; channels_ && row < parts * N; ++row)
+    for (i64 row = 0; channels_ && row < N; ++row)
       for (i64 at = 0; at < length_; at += channels_)
         for (i64 c = 0; c < channels_; ++c)
-          result[row % N][c] += totals[row * padded + paired<T>(at + c)];
+          result[row][c] += totals[row * padded + paired<T>(at + c)];
     return result;
   }
 

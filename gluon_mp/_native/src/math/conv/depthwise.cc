@@ -92,9 +92,26 @@ class Patches {
   i64 down() const { return w_.read_step[1] * size_[2] * kPairLanes; }
   i64 across() const { return w_.read_step[2] * kPairLanes; }
 
-  // Copies channels [c, c + n) of a patch to `to` as float32, with zeros for the padding.
+  // Copies channels [c, c + n) of a patch to `to` as float32, with zeros for the padding. The
+  // image's pixels go through `map`, unless it is null.
   template <class T, class Lanes>
-  void widen(i64 patch, const Tensor& tensor, i64 c, Lanes n, float* to) const {
+  void widen(i64 patch, const Tensor& tensor, const ChannelMap* map, i64 c, Lanes n,
+             float* to) const {
+    if (!map) return copy<T>(patch, tensor, c, n, to, [](Pair v) GMP_LAMBDA { return v; });
+    const ChannelMap::Coefficients k = map->as_pairs;
+    copy<T>(patch, tensor, c, n, to,
+            [mean = load_pair(k.mean + c), scale = load_pair(k.scale + c),
+             shift = load_pair(k.shift + c), bounds = map->bounds](Pair v)
+                GMP_LAMBDA { return bounds.apply((v - mean) * scale + shift); });
+  }
+
+  std::vector<Windows::Tap> taps;  // the kernel positions that ever read a pixel of the image
+  Shape distances;                 // each tap's offset in floats from its window's first pixel
+  i64 rows;
+
+ private:
+  template <class T, class Lanes, class F>
+  void copy(i64 patch, const Tensor& tensor, i64 c, Lanes n, float* to, const F f) const {
     const T* image = tensor.as<T>() + c;
     const i64 stride = tensor.shape.back();
     Windows::Pixel next = corner(patch + 1);
@@ -113,17 +130,12 @@ class Patches {
         for (; x < (first < 0 ? length : begin); ++x) store(to + x * kPairLanes, Pair{});
         for (; x < end; ++x) {
           ahead.step();
-          store(to + x * kPairLanes, load_pair(image + (first + left + x) * stride, n));
+          store(to + x * kPairLanes, f(load_pair(image + (first + left + x) * stride, n)));
         }
         for (; x < length; ++x) store(to + x * kPairLanes, Pair{});
       }
   }
 
-  std::vector<Windows::Tap> taps;  // the kernel positions that ever read a pixel of the image
-  Shape distances;                 // each tap's offset in floats from its window's first pixel
-  i64 rows;
-
- private:
   const Windows& w_;
   Triple low_{}, size_;
   i64 bands_;
@@ -168,8 +180,8 @@ __attribute__((noinline)) void sum_windows(const Patches& patches, const float* 
 }
 
 template <class T>
-void convolve(const Windows& windows, const Tensor& in, const Tensor& weight, const Tensor& out,
-              const Epilogue& epilogue) {
+void convolve(const Windows& windows, const Tensor& in, const ChannelMap* map, const Tensor& weight,
+              const Tensor& out, const Epilogue& epilogue) {
   const Patches patches(windows, in.shape.back());
   const i64 channels = in.shape.back(), blocks = ceil_div(channels, kPairLanes);
   const i64 length = windows.grid[2], taps = patches.taps.size();
@@ -183,36 +195,45 @@ void convolve(const Windows& windows, const Tensor& in, const Tensor& weight, co
     for (const Windows::Tap& tap : patches.taps)
       store(to += kPairLanes, load_pair(weight.as<T>() + tap.index * channels + c, channels - c));
   }
-  const Scratch memory(patches.floats());
   const i64 cost = patches.rows * length * kPairLanes, step = windows.write_step[2] * channels;
   // Divide each output row into runs of at most kAtOnce pixels, whose lengths differ by at most
   // one.
   const i64 runs = ceil_div(length, kAtOnce), run = length / runs, long_runs = length % runs;
   const bool is_plain = !epilogue.bias && !epilogue.addend && !epilogue.bounds;
-  parallel_parts(patches.count() * blocks, cost, [&](i64 begin, i64 end, i64 part) {
+  const bool sums = epilogue.sums && epilogue.sums->start(out, windows.count(), patches.count(),
+                                                          patches.rows * length);
+  const Tensor& also_read = sums && epilogue.sums->also_read ? epilogue.sums->also_read : out;
+  const i64 line_step = windows.write_step[1] * windows.write_size[2] * channels;
+  parallel_parts(patches.count() * blocks, cost, [&](i64 begin, i64 end, i64) {
+    float* const memory = thread_memory(patches.floats());
     for (i64 task = begin; task < end; ++task) {
       const i64 patch = task / blocks, c = task % blocks * kPairLanes;
       const Output<T> output{
           out.as<T>(), epilogue.addend.as<T>(), &factors[c * (taps + 1)], epilogue.bounds, is_plain,
           step};
       with_lanes(channels - c, [&](auto n) {
-        patches.widen<T>(patch, in, c, n, memory[part]);
-        Ahead<T> ahead(out, windows.destination(patches.corner(patch + 1)), patches.rows * length,
-                       c);
+        patches.widen<T>(patch, in, map, c, n, memory);
+        const i64 next = windows.destination(patches.corner(patch + 1));
+        Ahead<T> ahead(out, next, patches.rows * length, c),
+            also_ahead(also_read, next, patches.rows * length, c);
         Windows::Pixel p = patches.corner(patch);
         for (i64 row = 0, rows = patches.rows_of(patch); row < rows; ++row, ++p.at[1]) {
-          for (i64 x = 0; x < length; x += 2) ahead.step(2);
+          for (i64 x = 0; x < length; x += 2) ahead.step(2), also_ahead.step(2);
           const auto sum = [&](i64 x, i64 count, i64 times) {
             with_count(count, [&](auto known) {
-              sum_windows<known>(patches,
-                                 memory[part] + row * patches.down() + x * patches.across(), times,
-                                 output, windows.destination(p) * channels + c + x * step, n);
+              sum_windows<known>(patches, memory + row * patches.down() + x * patches.across(),
+                                 times, output, windows.destination(p) * channels + c + x * step,
+                                 n);
             });
           };
           if (long_runs) sum(0, run + 1, long_runs);
           sum(long_runs * (run + 1), run, runs - long_runs);
         }
       });
+      if (sums)
+        epilogue.sums->add(patch, {windows.destination(patches.corner(patch)) * channels + c, c,
+                                   std::min<i64>(kPairLanes, channels - c), length, step,
+                                   patches.rows_of(patch), line_step});
     }
   });
 }
@@ -237,39 +258,38 @@ void sum_taps(const Patches& patches, const float* patch, const i64* distances,
 }
 
 template <class T>
-void correlate(const Windows& windows, const Tensor& x, const Tensor& dy, const Tensor& dw) {
+void correlate(const Windows& windows, const Tensor& x, const ChannelMap* map, const Tensor& dy,
+               const Tensor& dw) {
   const Patches patches(windows, x.shape.back());
   const i64 channels = x.shape.back(), blocks = ceil_div(channels, kPairLanes);
   const i64 length = windows.grid[2], taps = patches.taps.size();
   const i64 tasks = patches.count() * blocks, cost = patches.rows * length * kPairLanes;
-  const Scratch memory(patches.floats()), gradients(cost);
-  const Scratch sums(blocks * taps * kPairLanes, part_count(tasks, cost));
-  sums.clear();
-  parallel_parts(tasks, cost, [&](i64 begin, i64 end, i64 part) {
-    for (i64 task = begin; task < end; ++task) {
-      const i64 patch = task / blocks, c = task % blocks * kPairLanes,
-                rows = patches.rows_of(patch);
-      const i64 first = windows.destination(patches.corner(patch));
-      const T* from = dy.as<T>() + first * channels + c;
-      float* gradient = gradients[part];
-      with_lanes(channels - c, [&](auto n) {
-        patches.widen<T>(patch, x, c, n, memory[part]);
-        Ahead<T> ahead(dy, first + rows * length, rows * length, c);
-        for (i64 i = 0; i < rows * length; ++i) {
-          ahead.step();
-          store(gradient + i * kPairLanes, load_pair(from + i * channels, n));
+  const auto total = parallel_sums(
+      tasks, cost, blocks * taps * kPairLanes, [&](i64 begin, i64 end, i64, float* sums) {
+        float *const memory = thread_memory(patches.floats() + cost),
+                     *gradient = memory + patches.floats();
+        for (i64 task = begin; task < end; ++task) {
+          const i64 patch = task / blocks, c = task % blocks * kPairLanes,
+                    rows = patches.rows_of(patch);
+          const i64 first = windows.destination(patches.corner(patch));
+          const T* from = dy.as<T>() + first * channels + c;
+          with_lanes(channels - c, [&](auto n) {
+            patches.widen<T>(patch, x, map, c, n, memory);
+            Ahead<T> ahead(dy, first + rows * length, rows * length, c);
+            for (i64 i = 0; i < rows * length; ++i) {
+              ahead.step();
+              store(gradient + i * kPairLanes, load_pair(from + i * channels, n));
+            }
+          });
+          for (i64 tap = 0, count; tap < taps; tap += count) {
+            count = ceil_div(taps - tap, ceil_div(taps - tap, kAtOnce));
+            with_count(count, [&](auto known) {
+              sum_taps<known>(patches, memory, &patches.distances[tap], gradient, rows, length,
+                              sums + c * taps + tap * kPairLanes);
+            });
+          }
         }
       });
-      for (i64 tap = 0, count; tap < taps; tap += count) {
-        count = ceil_div(taps - tap, ceil_div(taps - tap, kAtOnce));
-        with_count(count, [&](auto known) {
-          sum_taps<known>(patches, memory[part], &patches.distances[tap], gradient, rows, length,
-                          sums[part] + c * taps + tap * kPairLanes);
-        });
-      }
-    }
-  });
-  const float* total = sums.total();
   clear(dw);
   for (i64 tap = 0; tap < taps; ++tap)
     for (i64 c = 0; c < channels; ++c)
@@ -279,18 +299,18 @@ void correlate(const Windows& windows, const Tensor& x, const Tensor& dy, const 
 
 }  // namespace
 
-void depthwise(const Windows& windows, const Tensor& in, const Tensor& weight, const Tensor& out,
-               const Epilogue& epilogue) {
+void depthwise(const Windows& windows, const Tensor& in, const ChannelMap* map,
+               const Tensor& weight, const Tensor& out, const Epilogue& epilogue) {
   if (windows.count() == 0) return;
   with_type(out.dtype, [&](auto tag) {
-    convolve<decltype(tag)>(windows, converted(in, out.dtype), converted(weight, out.dtype), out,
-                            epilogue);
+    convolve<decltype(tag)>(windows, converted(in, out.dtype), map, converted(weight, out.dtype),
+                            out, epilogue);
   });
 }
 
-void depthwise_weight_gradient(const Windows& windows, const Tensor& x, const Tensor& dy,
-                               const Tensor& dw) {
-  with_half(x.dtype, [&](auto tag) { correlate<decltype(tag)>(windows, x, dy, dw); });
+void depthwise_weight_gradient(const Windows& windows, const Tensor& x, const ChannelMap* map,
+                               const Tensor& dy, const Tensor& dw) {
+  with_half(x.dtype, [&](auto tag) { correlate<decltype(tag)>(windows, x, map, dy, dw); });
 }
 
 }  // namespace gmp

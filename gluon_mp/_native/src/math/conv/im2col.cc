@@ -53,8 +53,13 @@ Operand pixels(const Tensor& image, i64 channels) {
 
 // Like `pixels`, but with rows only for the output pixels of `windows`, which may be a strided
 // subset of the image.
-Operand scatter(const Windows& windows, const Tensor& image, i64 channels) {
-  if (windows.grid == windows.write_size) return pixels(image, channels);
+Operand scatter(const Windows& windows, const Tensor& image, i64 channels,
+                const Epilogue& epilogue) {
+  if (windows.grid == windows.write_size) {
+    Operand all = pixels(image, channels);
+    if (channels == image.shape.back()) all.sums = epilogue.sums;
+    return all;
+  }
   return {image, [&windows, stride = image.shape.back(), channels](const Block& b, Pieces& pieces) {
             windows.for_rows(b.row, b.rows, [&](const Windows::Pixel& p, i64 row, i64 length) {
               const i64 offset = windows.destination(p) * stride + b.batch * channels + b.column;
@@ -97,6 +102,12 @@ class Im2colConvolver : public Convolver {
     return has_strips_ ? "strips" : is_matrix() ? "plain" : "im2col";
   }
 
+  // A larger kernel reads each pixel once for each tap, and would repeat the map as often.
+  bool map_input(const ChannelMap& map) override {
+    if (s_.is_depthwise() || (s_.taps() == 1 && arithmetic_ == kF32)) map_ = map;
+    return bool(map_);
+  }
+
   Tensor pack(const Tensor& weight) const override {
     if (has_strips_) return strips(weight);
     if (is_matrix()) return converted(weight, dtype_);
@@ -111,14 +122,14 @@ class Im2colConvolver : public Convolver {
   void forward(const Tensor& x, const Tensor& packed, const Tensor& y,
                const Epilogue& epilogue) const override {
     if (uses_winograd(y) && keeps_result(winograd(s_, x, packed, y, epilogue), y, epilogue)) return;
-    if (s_.is_depthwise()) return depthwise(Windows::forward(s_), x, packed, y, epilogue);
+    if (s_.is_depthwise()) return depthwise(Windows::forward(s_), x, map(), packed, y, epilogue);
     for (const Windows& windows : Windows::forward(s_).without_padding())
       gemm({s_.groups, windows.count(), s_.group_out(), windows.terms(s_.group_in())},
-           windows_of(windows, x, s_.group_in()),
+           input_of(windows, x),
            has_strips_   ? in_strips(packed)
            : is_matrix() ? matrix(packed).t()
                          : by_tap_and_input(windows, packed),
-           scatter(windows, y, s_.group_out()), epilogue, arithmetic_);
+           scatter(windows, y, s_.group_out(), epilogue), epilogue, arithmetic_);
   }
 
   void backward_data(const Tensor& dy, const Tensor& packed, const Tensor& dx,
@@ -137,13 +148,13 @@ class Im2colConvolver : public Convolver {
     for (const Windows& phase : phases) {
       if (skips && is_unreached(phase)) continue;
       if (s_.is_depthwise())
-        depthwise(phase, dy, packed, dx, epilogue);
+        depthwise(phase, dy, nullptr, packed, dx, epilogue);
       else
         for (const Windows& part : phase.without_padding())
           gemm({s_.groups, part.count(), s_.group_in(), part.terms(s_.group_out())},
                windows_of(part, dy, s_.group_out()),
                is_matrix() ? matrix(packed) : by_tap_and_output(part, packed),
-               scatter(part, dx, s_.group_in()), epilogue, arithmetic_);
+               scatter(part, dx, s_.group_in(), epilogue), epilogue, arithmetic_);
     }
   }
 
@@ -152,12 +163,11 @@ class Im2colConvolver : public Convolver {
     const Operand outputs = pixels(dy, s_.group_out());
     if (is_matrix())
       return gemm({s_.groups, s_.group_out(), depth(), windows.count()}, outputs.t(),
-                  windows_of(windows, x, depth()), matrix(dw.tensor), Epilogue::into(dw),
-                  arithmetic_);
+                  input_of(windows, x), matrix(dw.tensor), Epilogue::into(dw), arithmetic_);
     if (winograd_) return winograd_weight_gradient(s_, x, dy, dw);
     const Destination sums{Tensor::empty({depth(), s_.out_channels})};
     if (s_.is_depthwise())
-      depthwise_weight_gradient(windows, x, dy, sums.tensor);
+      depthwise_weight_gradient(windows, x, map(), dy, sums.tensor);
     else if (windows.coverage() == 1)
       sum_taps(windows, x, outputs, sums);
     else
@@ -228,8 +238,8 @@ class Im2colConvolver : public Convolver {
   void sum_taps(const Windows& windows, const Tensor& x, const Operand& outputs,
                 const Destination& sums) const {
     gemm({s_.groups, windows.terms(s_.group_in()), s_.group_out(), windows.count()},
-         gather(windows, x, s_.group_in()).t(), outputs, by_tap_and_input(windows, sums.tensor), {},
-         arithmetic_);
+         mapped(gather(windows, x, s_.group_in())).t(), outputs,
+         by_tap_and_input(windows, sums.tensor), {}, arithmetic_);
   }
   // Computes the weight gradient for one kernel position, skipping the output pixels at which it
   // reads zero padding.
@@ -248,6 +258,11 @@ class Im2colConvolver : public Convolver {
   }
   Operand windows_of(const Windows& windows, const Tensor& image, i64 channels) const {
     return s_.is_pointwise() ? pixels(image, channels) : gather(windows, image, channels);
+  }
+  const ChannelMap* map() const { return map_ ? &*map_ : nullptr; }
+  Operand mapped(Operand x) const { return x.map = map(), x; }
+  Operand input_of(const Windows& windows, const Tensor& x) const {
+    return mapped(windows_of(windows, x, s_.group_in()));
   }
 
   // At stride 1 the input gradient is itself a convolution of dy, with the kernel flipped and input
@@ -274,6 +289,7 @@ class Im2colConvolver : public Convolver {
   ConvShape s_;
   int dtype_, arithmetic_;
   bool winograd_, is_exact_, is_inference_, has_strips_;
+  std::optional<ChannelMap> map_;
 };
 
 }  // namespace

@@ -243,25 +243,24 @@ class PlanarConvolver : public Convolver {
     const i64 parts = part_count(tasks, cost);
     const Scratch planes(in * plan.planes * size, parts), gradients(kMostRows * size, parts);
     const Scratch staging(std::max(plan.x_floats, plan.y_floats) + StridedCopier::kSlack, parts);
-    const Scratch sums(s_.out_channels * padded, parts);
-    sums.clear();
-    parallel_parts(tasks, cost, [&](i64 begin, i64 end, i64 part) {
-      Cursor at(s_, plan);
-      for (i64 task = begin; task < end; ++task) {
-        at.move_to(task, s_.groups);
-        load_channels(at.x, at.x_differs, x, at.group, in, plan.planes * size, staging[part],
-                      planes[part]);
-        if (at.y_differs) std::fill_n(gradients[part], kMostRows * size, 0.f);
-        for_blocks(out, kMostRows, [&](i64 first, i64 rows) {
-          const i64 channel = at.group * out + first;
-          for (i64 r = 0; r < rows; ++r)
-            at.y.load(dy, channel + r, staging[part], gradients[part] + r * size);
-          kernels[rows - 1](gradients[part], size, planes[part], terms, at.runs,
-                            sums[part] + channel * padded);
+    const auto sums = parallel_sums(
+        tasks, cost, s_.out_channels * padded, [&](i64 begin, i64 end, i64 part, float* own) {
+          Cursor at(s_, plan);
+          for (i64 task = begin; task < end; ++task) {
+            at.move_to(task, s_.groups);
+            load_channels(at.x, at.x_differs, x, at.group, in, plan.planes * size, staging[part],
+                          planes[part]);
+            if (at.y_differs) std::fill_n(gradients[part], kMostRows * size, 0.f);
+            for_blocks(out, kMostRows, [&](i64 first, i64 rows) {
+              const i64 channel = at.group * out + first;
+              for (i64 r = 0; r < rows; ++r)
+                at.y.load(dy, channel + r, staging[part], gradients[part] + r * size);
+              kernels[rows - 1](gradients[part], size, planes[part], terms, at.runs,
+                                own + channel * padded);
+            });
+          }
         });
-      }
-    });
-    dw.tensor.write_rows(0, length, s_.out_channels, length, sums.total(), padded, dw.add);
+    dw.tensor.write_rows(0, length, s_.out_channels, length, sums.get(), padded, dw.add);
   }
 
  private:

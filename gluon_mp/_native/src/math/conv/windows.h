@@ -83,10 +83,11 @@ struct Windows {
 // have the layout [in / groups][kernel][out], with output channels contiguous. A weight's rows may
 // be padded.
 
-void depthwise(const Windows& windows, const Tensor& in, const Tensor& weight, const Tensor& out,
-               const Epilogue& epilogue);
-void depthwise_weight_gradient(const Windows& windows, const Tensor& x, const Tensor& dy,
-                               const Tensor& dw);
+// `map` is applied to `in` or to x as it is read, unless it is null.
+void depthwise(const Windows& windows, const Tensor& in, const ChannelMap* map,
+               const Tensor& weight, const Tensor& out, const Epilogue& epilogue);
+void depthwise_weight_gradient(const Windows& windows, const Tensor& x, const ChannelMap* map,
+                               const Tensor& dy, const Tensor& dw);
 
 bool winograd_is_faster(const ConvShape& shape, int arithmetic);
 // Runs a Winograd convolution, and returns whether all outputs were finite. If not, an infinity or

@@ -8,7 +8,8 @@
 #include "core/parallel.h"
 #include "math/conv/windows.h"
 #include "math/conv/winograd_transforms.h"
-#include "math/gemm/multiply.h"
+#include "math/gemm/tile.h"
+#include "math/partition.h"
 
 namespace gmp {
 namespace {
@@ -18,7 +19,9 @@ constexpr i64 kTiles = 96, kChannels = 128;
 // Channels are transformed in blocks ("bands") of this size, so that the transformed values are
 // still in cache for the matmul that follows.
 constexpr i64 kBand = 64;
-constexpr i64 kPlaneStride = padded_stride(kTiles * padded_stride(kBand));
+// The measured costs, in multiply-adds for each point of a transformed tile, of transforming one
+// channel of a tile, one kernel, and one kernel's gradient.
+constexpr double kTileCost = 24, kKernelCost = 20, kGradientCost = 40;
 
 // Divides the output into Side x Side tiles. With dilation d, the image is treated as d x d
 // interleaved sub-images, each tiled separately.
@@ -90,54 +93,81 @@ struct Range {
 struct Cut {
   i64 size, unit, parts;
 
-  Cut(i64 size, i64 unit, i64 longest) : size(size), unit(unit), parts(ceil_div(size, longest)) {}
-  i64 units() const { return ceil_div(size, unit); }
-  i64 longest() const { return std::min(size, ceil_div(units(), parts) * unit); }
+  i64 longest() const { return std::min(size, ceil_div(ceil_div(size, unit), parts) * unit); }
   Range part(i64 index) const {
-    const i64 begin = units() * index / parts * unit;
-    return {begin, std::min(size, units() * (index + 1) / parts * unit) - begin};
+    const i64 units = ceil_div(size, unit), begin = units * index / parts * unit;
+    return {begin, std::min(size, units * (index + 1) / parts * unit) - begin};
   }
 };
+Cut cut_tiles(i64 count, i64 parts) { return {count, 1, parts}; }
+// Parts are whole tiles of the matmul if there are enough of those, and otherwise half as wide.
+Cut cut_channels(i64 count, i64 parts) {
+  return {count, parts > ceil_div(count, kTileColumns) ? kPairLanes : kTileColumns, parts};
+}
 
-// Repeatedly splits the axis with the longest parts, until the tasks divide evenly among the
-// threads or there are six per thread. Returns the number of tasks.
-i64 split_for_threads(i64 groups, std::initializer_list<Cut*> cuts) {
-  for (;;) {
-    i64 tasks = groups;
-    Cut* longest = nullptr;
-    for (Cut* cut : cuts) {
-      tasks *= cut->parts;
-      if (cut->parts < cut->units() && (!longest || cut->longest() > longest->longest()))
-        longest = cut;
-    }
-    if (!longest || tasks % thread_count() == 0 || tasks >= 6 * thread_count()) return tasks;
-    ++longest->parts;
-  }
+// How a forward pass is cut into tasks: along nothing, the output channels, and the tiles.
+template <int Side>
+Partition forward_tasks(const Tiles<Side>& tiles, const ConvShape& s) {
+  const i64 count = tiles.count(), in = s.group_in(), out = s.group_out();
+  const i64 most_channels = cache_bytes() >= 1 << 20 ? 2 * kChannels : kChannels;
+  const auto time = [&](const Triple& parts) {
+    const double m = cut_tiles(count, parts[2]).longest(),
+                 n = cut_channels(out, parts[1]).longest();
+    return (Side + 2) * (Side + 2) * ((m + kKernelCost) * n * in + kTileCost * m * (n + in));
+  };
+  return partition("winograd", {Side, s.groups, count, in, out},
+                   {s.groups,
+                    {1, ceil_div(out, most_channels), ceil_div(count, kTiles)},
+                    {1, ceil_div(out, kPairLanes), count},
+                    time});
+}
+
+// The same for a weight gradient: along the input channels, the output channels, and the tiles.
+// Each part of the tiles needs its own copy of the gradient.
+template <int Side>
+Partition gradient_tasks(const Tiles<Side>& tiles, const ConvShape& s) {
+  const i64 count = tiles.count(), in = s.group_in(), out = s.group_out();
+  const auto time = [&](const Triple& parts) {
+    const double m = cut_channels(in, parts[0]).longest(),
+                 n = cut_channels(out, parts[1]).longest();
+    const double k = cut_tiles(count, parts[2]).longest(), merges = 4 * std::log2(parts[2]);
+    return (k + kGradientCost + merges) * m * n + kTileCost * k * (m + n);
+  };
+  return partition("winograd gradient", {s.groups, count, in, out},
+                   {s.groups,
+                    {ceil_div(in, kChannels), ceil_div(out, kChannels), 1},
+                    {ceil_div(in, kPairLanes), ceil_div(out, kPairLanes), ceil_div(count, 16)},
+                    time});
 }
 
 // Data in the Winograd domain: one matrix (a "plane") for each of the 36 or 49 points of a
 // transformed tile.
 struct Planes {
   float* values;
-  i64 row_stride;
+  i64 row_stride, plane_stride;
 
   float* at(i64 plane, i64 row = 0, i64 column = 0) const {
-    return values + plane * kPlaneStride + row * row_stride + column;
+    return values + plane * plane_stride + row * row_stride + column;
   }
 };
 
-// Per-thread scratch memory for `count` sets of Winograd-domain matrices.
-class PlaneMemory {
+// The place of `count` sets of planes in a thread's scratch memory. `used` is the number of floats
+// given out so far, and is advanced.
+class PlaneSets {
  public:
-  PlaneMemory(i64 count, i64 planes, i64 row_stride)
-      : size_(planes * kPlaneStride), row_stride_(row_stride), memory_(count * size_) {}
-  Planes operator()(i64 thread, i64 index = 0) const {
-    return {memory_[thread] + index * size_, row_stride_};
+  PlaneSets(i64& used, i64 count, i64 planes, i64 rows, i64 row_stride)
+      : start_(used),
+        row_stride_(row_stride),
+        plane_stride_(padded_stride(rows * row_stride)),
+        size_(planes * plane_stride_) {
+    used += count * size_;
+  }
+  Planes operator()(float* memory, i64 index = 0) const {
+    return {memory + start_ + index * size_, row_stride_, plane_stride_};
   }
 
  private:
-  i64 size_, row_stride_;
-  Scratch memory_;
+  i64 start_, row_stride_, plane_stride_, size_;
 };
 
 // Applies a Winograd transform to a range of tiles and a range of channels. Each tile becomes one
@@ -164,9 +194,11 @@ void transform_tiles(const Tiles<Side>& tiles, Range rows, const Tensor& image, 
     find(0);
     for (i64 row = 0; row < rows.size; ++row) {
       if (row + 1 < rows.size) find(row + 1);
-      for_lanes(band.size, [pixels = from[row % 2], to = planes.at(0, row)](i64 c, i64 m) {
+      for_lanes(band.size, [pixels = from[row % 2], to = planes.at(0, row),
+                            stride = planes.plane_stride](i64 c, i64 m) {
+        float* next = to + c;
         transform<Transform>([&](int i) { return load(pixels[i] + c, m); },
-                             [&](int i, Vec v) { store(to + i * kPlaneStride + c, v); });
+                             [&](int, Vec v) { store(next, v), next = opaque(next + stride); });
       });
     }
   });
@@ -179,10 +211,11 @@ void transform_kernels(const Tensor& weight, Range in, Range out, const Planes& 
     for (i64 c = 0; c < in.size; ++c)
       for_lanes(out.size,
                 [taps = weight.as<decltype(tag)>() + (in.begin + c) * 9 * length + out.begin,
-                 length, to = planes.at(0, c)](i64 j, i64 m) {
+                 length, to = planes.at(0, c), stride = planes.plane_stride](i64 j, i64 m) {
+                  float* next = to + j;
                   transform<Evaluation<3, Points>>(
                       [&](int i) { return load(taps + i * length + j, m); },
-                      [&](int i, Vec v) { store(to + i * kPlaneStride + j, v); });
+                      [&](int, Vec v) { store(next, v), next = opaque(next + stride); });
                 });
   });
 }
@@ -273,18 +306,22 @@ bool convolve(const Tiles<Side>& tiles, const ConvShape& s, const Tensor& x, con
               const Tensor& y, const Epilogue& epilogue) {
   constexpr int kPoints = Side + 2, kPlanes = kPoints * kPoints;
   const Range in{0, s.group_in()};
-  const i64 most_channels = cache_bytes() >= 1 << 20 ? 2 * kChannels : kChannels;
-  Cut down(tiles.count(), 1, kTiles), across(s.group_out(), kTileColumns, most_channels);
-  const i64 tasks = split_for_threads(s.groups, {&down, &across});
+  const Triple parts = forward_tasks(tiles, s).parts;
+  const Cut across = cut_channels(s.group_out(), parts[1]),
+            down = cut_tiles(tiles.count(), parts[2]);
   // With few tiles, the transformed weights dominate memory traffic. Then process half as many
   // output channels at a time, so that those weights stay in cache.
   const i64 strip = std::min(across.longest(), down.longest() < 56 ? kBand / 2 : kBand);
   const i64 stride = round_up(strip, kLanes);
-  const PlaneMemory inputs(1, kPlanes, band_stride(in.size));
-  const PlaneMemory kernels(1, kPlanes, strip < kBand ? stride : padded_stride(stride));
-  const PlaneMemory sums(in.bands() > 1 ? ceil_div(across.longest(), strip) : 1, kPlanes, stride);
+  i64 floats = 0;
+  const PlaneSets inputs(floats, 1, kPlanes, down.longest(), band_stride(in.size));
+  const PlaneSets kernels(floats, 1, kPlanes, std::min(in.size, kBand),
+                          strip < kBand ? stride : padded_stride(stride));
+  const PlaneSets sums(floats, in.bands() > 1 ? ceil_div(across.longest(), strip) : 1, kPlanes,
+                       down.longest(), stride);
   std::atomic<bool> is_finite{true};
-  parallel_tasks(tasks, [&](i64 task, i64 thread) {
+  parallel_tasks(s.groups * volume(parts), [&](i64 task, i64) {
+    float* const memory = thread_memory(floats);
     const i64 group = task / across.parts % s.groups;
     const Range rows = down.part(task / across.parts / s.groups);
     Range out = across.part(task % across.parts).shifted(group * s.group_out());
@@ -293,16 +330,16 @@ bool convolve(const Tiles<Side>& tiles, const ConvShape& s, const Tensor& x, con
     for (i64 i = 0; i < in.bands(); ++i) {
       const bool is_last = i + 1 == in.bands();
       transform_tiles<InputTransform<kPoints>>(tiles, rows, x, in.band(i).shifted(group * in.size),
-                                               inputs(thread));
+                                               inputs(memory));
       for (i64 j = 0; j < out.bands(); ++j) {
-        const Planes total = sums(thread, in.bands() > 1 ? j : 0);
-        transform_kernels<kPoints>(weight, in.band(i), out.band(j), kernels(thread));
+        const Planes total = sums(memory, in.bands() > 1 ? j : 0);
+        transform_kernels<kPoints>(weight, in.band(i), out.band(j), kernels(memory));
         ahead.clear();
         if (const i64 next = i * out.bands() + j + 1; next < in.bands() * out.bands())
           list_kernels(ahead, weight, in.band(next / out.bands()), out.band(next % out.bands()));
         if (is_last) list_tiles(ahead, tiles, rows, y, out.band(j));
-        multiply_planes(kPlanes, rows.size, out.band(j).size, in.band(i).size, inputs(thread),
-                        false, kernels(thread), total, i > 0, ahead);
+        multiply_planes(kPlanes, rows.size, out.band(j).size, in.band(i).size, inputs(memory),
+                        false, kernels(memory), total, i > 0, ahead);
         if (is_last && !write_tiles(total, tiles, rows, y, out.band(j), epilogue))
           is_finite = false;
       }
@@ -315,54 +352,66 @@ template <int Side>
 void correlate(const Tiles<Side>& tiles, const ConvShape& s, const Tensor& x, const Tensor& dy,
                const Destination& dw) {
   constexpr int kPoints = Side + 2, kPlanes = kPoints * kPoints;
-  Cut down(s.group_in(), kTileColumns, kChannels), across(s.group_out(), kTileColumns, kChannels);
-  // The tiles may also be split among threads. Each split needs its own copy of the weight
-  // gradient, so splits are kept large.
-  Cut splits(tiles.count(), 2 * kTiles, tiles.count());
-  const i64 tasks = split_for_threads(s.groups, {&down, &across, &splits});
-  const Shape matrix{s.out_channels, 9 * s.group_in()};
-  std::vector<Destination> results{{dw.tensor.view(matrix), dw.add}};
-  if (splits.parts > 1) {
-    results.resize(splits.parts);
-    for (Destination& result : results) result = {Tensor::empty(matrix)};
-  }
-  const i64 strips = ceil_div(across.longest(), kBand);
+  const Triple parts = gradient_tasks(tiles, s).parts;
+  const Cut down = cut_channels(s.group_in(), parts[0]),
+            across = cut_channels(s.group_out(), parts[1]),
+            splits = cut_tiles(tiles.count(), parts[2]);
+  const i64 length = 9 * s.group_in();
+  const Destination whole{dw.tensor.view({s.out_channels, length}), dw.add};
+  const Tensor partial = Tensor::empty({splits.parts > 1 ? splits.parts : 0, whole.tensor.size()});
+  const auto result_of = [&](i64 split) {
+    if (splits.parts == 1) return whole;
+    return Destination{partial.from(split * partial.shape[1]).view(whole.tensor.shape)};
+  };
+  MergeTree merges(splits.parts, s.groups * down.parts * across.parts);
+  const i64 strips = ceil_div(across.longest(), kBand),
+            most_tiles = std::min(splits.longest(), kTiles);
   const bool in_one_go = splits.longest() <= kTiles;
-  const PlaneMemory inputs(1, kPlanes, band_stride(down.longest()));
-  const PlaneMemory gradients(strips, kPlanes, band_stride(across.longest()));
-  const PlaneMemory sums(in_one_go ? 1 : ceil_div(down.longest(), kBand) * strips, kPlanes,
-                         round_up(std::min(across.longest(), kBand), kLanes));
-  parallel_tasks(tasks, [&](i64 task, i64 thread) {
+  i64 floats = 0;
+  const PlaneSets inputs(floats, 1, kPlanes, most_tiles, band_stride(down.longest()));
+  const PlaneSets gradients(floats, strips, kPlanes, most_tiles, band_stride(across.longest()));
+  const PlaneSets sums(floats, in_one_go ? 1 : ceil_div(down.longest(), kBand) * strips, kPlanes,
+                       std::min(down.longest(), kBand),
+                       round_up(std::min(across.longest(), kBand), kLanes));
+  parallel_tasks(s.groups * volume(parts), [&](i64 task, i64) {
+    float* const memory = thread_memory(floats);
     const i64 block = task / across.parts / down.parts, group = block % s.groups,
               split = block / s.groups;
     const Range in = down.part(task / across.parts % down.parts);
     const Range out = across.part(task % across.parts).shifted(group * s.group_out());
-    const Cut batches(splits.part(split).size, 1, kTiles);
-    const Destination& result = results[split];
+    const i64 count = splits.part(split).size;
+    const Cut batches = cut_tiles(count, ceil_div(count, kTiles));
+    const Destination result = result_of(split);
     PrefetchList ahead;
     for (i64 batch = 0; batch < batches.parts; ++batch) {
       const Range rows = batches.part(batch).shifted(splits.part(split).begin);
       const bool is_last = batch + 1 == batches.parts;
       for (i64 j = 0; j < out.bands(); ++j)
         transform_tiles<Evaluation<Side, kPoints>>(tiles, rows, dy, out.band(j),
-                                                   gradients(thread, j));
+                                                   gradients(memory, j));
       for (i64 i = 0; i < in.bands(); ++i) {
         transform_tiles<InputTransform<kPoints>>(
-            tiles, rows, x, in.band(i).shifted(group * s.group_in()), inputs(thread));
+            tiles, rows, x, in.band(i).shifted(group * s.group_in()), inputs(memory));
         for (i64 j = 0; j < out.bands(); ++j) {
-          const Planes total = sums(thread, in_one_go ? 0 : i * strips + j);
+          const Planes total = sums(memory, in_one_go ? 0 : i * strips + j);
           ahead.clear();
           if (is_last) list_gradient(ahead, result.tensor, in.band(i), out.band(j));
-          multiply_planes(kPlanes, in.band(i).size, out.band(j).size, rows.size, inputs(thread),
-                          true, gradients(thread, j), total, batch > 0, ahead);
+          multiply_planes(kPlanes, in.band(i).size, out.band(j).size, rows.size, inputs(memory),
+                          true, gradients(memory, j), total, batch > 0, ahead);
           if (is_last) write_gradient<kPoints>(total, result, in.band(i), out.band(j));
         }
       }
     }
+    const i64 corner = out.begin * length + 9 * in.begin;
+    const auto put = [&](i64 from, const Tensor& to, bool adds) {
+      to.write_rows(corner, length, out.size, 9 * in.size, result_of(from).tensor.as() + corner,
+                    length, adds);
+    };
+    const auto add = [&](i64 a, i64 b) { put(b, result_of(a).tensor, true); };
+    if (splits.parts > 1 &&
+        merges.finish(split, add, task % (s.groups * down.parts * across.parts)))
+      put(0, dw.tensor, dw.add);
   });
-  for (i64 split = 1; split < splits.parts; ++split)
-    copy(results[split].tensor, {results[0].tensor, true});
-  if (splits.parts > 1) copy(results[0].tensor, dw);
 }
 
 // Calls f with the 4x4 or the 5x5 tiling, whichever is estimated to be faster for this image size.
@@ -383,8 +432,13 @@ bool winograd_is_faster(const ConvShape& s, int arithmetic) {
       9. * s.group_in() * s.out_channels * s.batch * volume(s.out) * Windows::forward(s).coverage();
   // Require a margin over direct convolution, which has less overhead. The margin is larger with
   // bfloat16 arithmetic, where direct convolution does two multiplications per instruction.
-  return with_tiles(s, [](const auto& tiles) { return tiles.cost(); }) <
-         (arithmetic == kBF16 ? 0.45 : 0.85) * direct;
+  const double margin = arithmetic == kBF16 ? 0.45 : 0.85;
+  // Each task transforms the kernels again, so with many threads and few tiles the saving is lost.
+  // That estimate counts overheads, so the direct convolution is given some too.
+  const double direct_time = 1.8 * margin * direct / thread_count() + 500'000;
+  return with_tiles(s, [&](const auto& tiles) {
+    return tiles.cost() < margin * direct && forward_tasks(tiles, s).time < direct_time;
+  });
 }
 
 bool winograd(const ConvShape& s, const Tensor& x, const Tensor& weight, const Tensor& y,

@@ -4,6 +4,7 @@
 
 #include "core/parallel.h"
 #include "math/gemm/arithmetic.h"
+#include "math/partition.h"
 
 namespace gmp {
 namespace {
@@ -23,20 +24,16 @@ class Split {
  public:
   Split(ProductShape shape, BlockSize most) : s_(shape) {
     const auto [batch, m, n, k] = shape;
-    down_ = ceil_div(m, most.rows), across_ = ceil_div(n, most.columns);
-    const i64 threads = batch * m * n * k < (1 << 19) ? 1 : thread_count();
-    while (tasks() % threads && tasks() < 6 * threads) {
-      // Split the longest of the three axes. Splitting k needs an extra pass to add the partial
-      // results, so k counts as an eighth of its length.
-      const i64 height = m / down_, length = n / across_, terms = k / k_splits / 8;
-      const i64 longest = std::max({height, length, terms});
-      if (longest < 2 * kPairLanes) break;
-      ++(longest == terms ? k_splits : longest == length ? across_ : down_);
+    Triple parts{ceil_div(n, most.columns), 1, ceil_div(m, most.rows)};
+    if (batch * m * n * k >= 1 << 19) {
+      const Triple finest{ceil_div(n, kPairLanes), ceil_div(k, 2 * kPairLanes),
+                          ceil_div(m, kTileRows)};
+      const auto time = [this](const Triple& parts) { return task_time(parts); };
+      parts =
+          partition("gemm", {batch, m, n, k, most.rows, most.columns}, {batch, parts, finest, time})
+              .parts;
     }
-    rows = ceil_div(m, down_);
-    if (down_ > 2) rows = round_up(rows, kTileRows);
-    columns =
-        round_up(ceil_div(n, across_), n > across_ * kTileColumns ? kTileColumns : kPairLanes);
+    columns = columns_of(parts[0]), k_splits = parts[1], rows = rows_of(parts[2]);
     down_ = ceil_div(m, rows), across_ = ceil_div(n, columns);
     const i64 terms = std::max<i64>(ceil_div(k, k_splits), 1);
     depth = round_up(ceil_div(terms, ceil_div(terms, most.depth)), kPairLanes);
@@ -44,6 +41,7 @@ class Split {
 
   BlockSize size() const { return {rows, columns, depth}; }
   i64 blocks() const { return s_.batch * down_ * across_; }
+  i64 row_blocks() const { return down_; }
   i64 tasks() const { return blocks() * k_splits; }
   Block block(i64 index) const {
     const i64 row = index / across_ % down_ * rows, column = index % across_ * columns;
@@ -63,6 +61,24 @@ class Split {
   i64 rows, columns, depth, k_splits = 1;
 
  private:
+  i64 rows_of(i64 parts) const {
+    const i64 even = ceil_div(s_.m, parts);
+    return parts > 2 && even > 8 * kTileRows ? round_up(even, kTileRows) : even;
+  }
+  i64 columns_of(i64 parts) const {
+    return round_up(ceil_div(s_.n, parts), s_.n > parts * kTileColumns ? kTileColumns : kPairLanes);
+  }
+  // In multiply-adds. A task also copies its part of each operand, writes its result, and with
+  // split-k adds partial results up a tree.
+  double task_time(const Triple& parts) const {
+    constexpr double kRead = 12, kWrite = 12, kMerge = 12, kStart = 30'000;
+    const double m = rows_of(parts[2]), k = ceil_div(s_.k, parts[1]);
+    const double n = std::min(columns_of(parts[0]), round_up(s_.n, kLanes));
+    const double narrow_tiles = n < std::min(kTileColumns, s_.n) ? 1.15 : 1;
+    return m * n * k * narrow_tiles + kRead * k * (m + n) +
+           (kWrite + kMerge * std::log2(parts[1])) * m * n + kStart;
+  }
+
   // Where a split of the k axis starts. The index is even, because bfloat16 kernels consume k in
   // pairs.
   i64 first_term(i64 k_split) const {
@@ -88,14 +104,16 @@ class Product {
         // then stays in cache.
         is_single_step_(!partial_ && shape.k <= split_.depth),
         stride_(padded_stride(is_single_step_ ? std::min(kStrip, split_.columns) : split_.columns)),
-        blocks_(Arithmetic::floats(split_.size())),
-        sums_(split_.rows * stride_, partial_ ? split_.tasks() : thread_count()) {}
+        partial_sums_(split_.rows * stride_, partial_ ? split_.tasks() : 0),
+        merges_(split_.k_splits, split_.blocks()),
+        channel_sums_(c.sums && c.sums->start(c.tensor, shape.m, split_.row_blocks(), split_.rows)
+                          ? c.sums
+                          : nullptr) {}
 
   void run() {
     share_tasks(split_.tasks(), [&](Tasks& tasks, i64 thread) {
       for (i64 task = tasks.take(thread); task >= 0;) task = work(task, tasks, thread);
     });
-    if (partial_) parallel_tasks(split_.blocks(), [&](i64 block, i64) { add_k_splits(block); });
   }
 
  private:
@@ -111,6 +129,13 @@ class Product {
     c.list(lines);
     const Tensor& addend = epilogue_.addend;
     if (addend && addend.data != c_.tensor.data) c.list(lines, addend);
+    if (channel_sums_ && channel_sums_->also_read) c.list(lines, channel_sums_->also_read);
+  }
+  void sum_channels(const Block& b) const {
+    if (!channel_sums_) return;
+    const i64 stride = c_.tensor.shape.back();
+    channel_sums_->add(b.row / split_.rows,
+                       {b.row * stride + b.column, b.column, b.columns, b.rows, stride});
   }
 
   std::optional<Step> after(const Step& step, const Tasks& tasks, i64 thread) const {
@@ -122,8 +147,10 @@ class Product {
   // Runs `task`, and continues with this thread's next tasks for as long as they are the ones that
   // it prefetched for. Returns the first other task that it takes, not yet run, or -1 if none
   // remain.
-  i64 work(i64 task, Tasks& tasks, i64 thread) const {
-    Arithmetic arithmetic(split_.size(), blocks_[thread]);
+  i64 work(i64 task, Tasks& tasks, i64 thread) {
+    const i64 packed = round_up(Arithmetic::floats(split_.size()), 16);
+    float* const memory = thread_memory(packed + (partial_ ? 0 : split_.rows * stride_ + 16));
+    Arithmetic arithmetic(split_.size(), memory);
     LocatedBlock a{a_}, b{b_}, c{c_}, next_c{c_};
     PrefetchList next_block, ahead;
     std::optional<Step> next = split_.step(task);
@@ -150,27 +177,30 @@ class Product {
         ahead.add(next_block.part(strip, strips));
         if (writes(step)) c.locate(out);
         if (writes(step) && !Arithmetic::kWritesEachTile) list_result(c, ahead);
-        float* sums = sums_[partial_ ? step.task : thread] + (is_single_step_ ? 0 : at);
+        float* sums =
+            (partial_ ? partial_sums_[step.task] : memory + packed) + (is_single_step_ ? 0 : at);
         arithmetic.multiply(out.rows, out.columns, step.terms,
                             {sums, stride_, !step.is_first, writes(step) ? &c : nullptr, epilogue_},
                             ahead.part());
+        if (writes(step)) sum_channels(out);
       }
+      if (step.is_last && partial_) merge(step);
       if (step.is_last)
         if (task = tasks.take(thread); !next || task != next->task) return task;
     }
   }
 
-  void add_k_splits(i64 index) const {
-    const Block block = split_.block(index);
-    float* sums = sums_[index * split_.k_splits];
-    for (i64 k_split = 1; k_split < split_.k_splits; ++k_split) {
-      const float* part = sums_[index * split_.k_splits + k_split];
-      for (i64 i = 0; i < block.rows * stride_; i += kLanes)
-        store(sums + i, load(sums + i) + load(part + i));
-    }
+  // Adds a finished task's sums to those of the block's other tasks. The last to finish writes it.
+  void merge(const Step& step) {
+    const i64 block = step.task / split_.k_splits, first = block * split_.k_splits;
+    const auto add = [&](i64 a, i64 b) {
+      add_padded(partial_sums_[first + a], partial_sums_[first + b], step.c.rows * stride_);
+    };
+    if (!merges_.finish(step.task - first, add, block)) return;
     LocatedBlock c{c_};
-    c.locate(block);
-    c.write(sums, stride_, epilogue_);
+    c.locate(step.c);
+    c.write(partial_sums_[first], stride_, epilogue_);
+    sum_channels(step.c);
   }
 
   const Operand &a_, &b_, &c_;
@@ -178,7 +208,9 @@ class Product {
   const Split split_;
   const bool partial_, is_single_step_;
   const i64 stride_;
-  const Scratch blocks_, sums_;
+  const Scratch partial_sums_;
+  MergeTree merges_;
+  ChannelSums* const channel_sums_;
 };
 
 }  // namespace

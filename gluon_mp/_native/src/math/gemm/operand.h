@@ -28,8 +28,12 @@ struct Operand {
   std::function<void(const Block&, Pieces&)> locate;  // appends the Pieces that make up a Block
   bool transposed = false;
   bool is_in_strips = false;  // the tensor is already packed; see `in_strips` in gemm.h
+  // For an input of a float32 GEMM, whose pieces lie within a pixel: applied as they are read.
+  const ChannelMap* map = nullptr;
+  // For an output that has one row for each pixel and one column for each channel.
+  ChannelSums* sums = nullptr;
 
-  Operand t() const { return {tensor, locate, !transposed}; }
+  Operand t() const { return {tensor, locate, !transposed, false, map}; }
 };
 // An Operand for ordinary row-major matrices, with the given strides between matrices and between
 // rows.
