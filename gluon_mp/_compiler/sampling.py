@@ -16,7 +16,7 @@ from .._dtypes import FLOATS
 from .._ir import annotations
 from .._ir.graph import CAST, VARIABLE, Graph, Node, Replacement, Value, derive, is_channels_last
 from .._mxnet.registry import is_extension
-from .._native.signatures import signatures
+from .._native.signatures import drops_out
 from .._ops import BATCH_NORMS, CONVOLUTIONS, LAYER_PRODUCTS, PRODUCTS, RANDOM, operators_where
 from .._ops.dtype_rules import Setting
 from .passes.keep_float32 import weight_of
@@ -25,10 +25,10 @@ from .passes.precision import rounded_products
 _SUBTRACTIONS = operators_where(lambda op: op.computes == "sub")
 _PERIODIC = operators_where(lambda op: op.computes in ("sin", "cos"))
 _NORMALISATIONS = BATCH_NORMS | {"InstanceNorm"}
-#: The native layers that pack a weight. They are also the layers that the core's screen tests.
+#: The native layers that pack a weight.
 _PACKED = ("convolution", "dense")
-#: The operators that the guard tests if they read a layer's result.
-_TESTED_AFTER_LAYER = _NORMALISATIONS | _SUBTRACTIONS | _PERIODIC | {"group_norm"}
+#: The stock operators that the guard tests if they read a layer's result.
+_TESTED_AFTER_LAYER = _NORMALISATIONS | _SUBTRACTIONS | _PERIODIC
 #: A sample has about `_ROWS` positions. With many channels it has fewer, so that it holds about
 #: `_VALUES` values, but never fewer than `_FEWEST_ROWS`.
 _ROWS, _VALUES = 64, 2**12
@@ -158,16 +158,16 @@ def plan_samples(graph: Graph, setting: Setting, training: bool, reader: str) ->
 def can_screen(planned: Graph, reader: str) -> bool:
     """Whether the native core's screen covers every place that `plan_samples` would find.
 
-    The screen (src/core/screen.h) sees native convolutions, matmuls, BatchNorms and subtractions.
+    The screen (src/core/screen.h) sees native products, normalisations and subtractions.
     """
     after_layer: set[Node] = set()
     for node in planned.nodes:
         follows_layer = any(value.node in after_layer for value in node.inputs)
         is_tested = follows_layer and node.op in _TESTED_AFTER_LAYER
         is_stock_layer = node.op in PRODUCTS and annotations.FALLBACK in node.attrs
-        if is_tested or is_stock_layer or node.op == "recurrent" or _is_opaque(node):
+        if is_tested or is_stock_layer or _is_opaque(node):
             return False
-        if follows_layer or node.op in _PACKED:
+        if follows_layer or node.op in (*_PACKED, "recurrent"):
             after_layer.add(node)
     return bool(after_layer) and reader not in _PERIODIC
 
@@ -175,7 +175,7 @@ def can_screen(planned: Graph, reader: str) -> bool:
 def may_draw_random_numbers(planned: Graph) -> bool:
     """Whether running a graph of the native back end may advance MXNet's random generator."""
     return any(
-        "random" in signatures()[node.op].traits
+        drops_out(node.op, node.attrs)
         if node.is_native
         else node.op in RANDOM or node.op in ("Dropout", "RNN") or "random" in node.op
         for node in planned.nodes

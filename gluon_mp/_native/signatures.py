@@ -5,6 +5,7 @@ Each layer declares that once, where it is registered in C++. See `Signature` in
 
 import ctypes
 import functools
+from collections.abc import Mapping
 from enum import Enum
 from typing import NamedTuple
 
@@ -58,3 +59,9 @@ def _parse(*fields: list[str]) -> Signature:
         tuple(map(names.index, rereads)),
         tuple(map(names.index, updates)),
     )
+
+
+def drops_out(layer: str, attrs: Mapping[str, str]) -> bool:
+    """Whether a native layer with these attributes draws random numbers."""
+    rates = (float(value) for key, value in attrs.items() if key.startswith("rate"))
+    return "random" in signatures()[layer].traits and any(rates)

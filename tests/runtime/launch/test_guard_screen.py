@@ -4,7 +4,7 @@ import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import gluon, nd
-from mxnet.gluon import nn
+from mxnet.gluon import nn, rnn
 
 from gluon_mp import amp
 from gluon_mp._native import program
@@ -60,6 +60,20 @@ def test_a_screened_pass_leaves_the_random_state_alone(exact_tests):
     assert not exact_tests
 
 
+def as_sequence(layer, scale):
+    """A Block that runs an RNN with weights of this scale over the rows of a matrix."""
+    layer.initialize(mx.init.Uniform(scale / 4))
+    return Model(lambda F, x, inner: inner(x.expand_dims(1)).squeeze(1), layer)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "InstanceNorm"])
+def test_an_ordinary_rnn_or_instance_norm_needs_no_exact_test(kind, exact_tests):
+    x = normal((9, 1, 32) if kind == "LSTM" else (1, 3, 16, 16))
+    body = [rnn.LSTM(32)] if kind == "LSTM" else [nn.Conv2D(8, 3), nn.InstanceNorm()]
+    net = initialize(sequence(*body, nn.Dense(16)), x)
+    assert not kept_when_serving(net, x, "bfloat16") and not exact_tests
+
+
 def random_model(rng):
     """A short chain of layers with offsets, scales and cancelling terms of random sizes."""
 
@@ -74,6 +88,10 @@ def random_model(rng):
     for _ in range(rng.integers(1, 4)):
         groups, bias = int(rng.choice([1, 1, 8])), size()
         layer = nn.Conv2D(8, 3, groups=groups) if h.ndim == 4 and h.shape[2] > 2 else nn.Dense(8)
+        if h.ndim == 2 and rng.random() < 0.4:
+            layer = as_sequence(rng.choice([rnn.LSTM, rnn.GRU])(8), 10 ** rng.uniform(0, 2))
+            layers, h = [*layers, layer], layer(h)
+            continue
         with_bias(layer, bias).initialize(mx.init.Xavier())
         y = layer(h)
         mean = y.mean(1, exclude=True)

@@ -11,7 +11,7 @@ from ...._dtypes import FLOAT32, HALVES
 from ...._ir.annotations import ADDS
 from ...._ir.graph import CAST, VARIABLE, Graph, Node, Replacement, Value, walk
 from ...._native.program import OPERATOR, Exposure, Input, Instruction, operator_attrs
-from ...._native.signatures import signatures
+from ...._native.signatures import drops_out, signatures
 
 
 def group_programs(graph: Graph, is_body: bool = False) -> Graph:
@@ -148,7 +148,7 @@ def _program(
         [_as_input(value, value in graph_outputs, is_body) for value in inputs],
         outputs=[number[value] for value in outputs],
         mutated=sorted(statistics),
-        random=any("random" in signatures()[node.op].traits for node in nodes),
+        random=any(drops_out(node.op, node.attrs) for node in nodes),
     )
     return Node(OPERATOR, f"{nodes[-1].name}_program", inputs, [v.type for v in outputs], attrs)
 

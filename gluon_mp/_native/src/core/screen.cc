@@ -14,11 +14,13 @@ namespace {
 constexpr double kLimit = 0.03;
 // The exact test keeps a layer whose values come within a factor of 4 of float16's largest.
 constexpr double kNearOverflow = 65504. / 8;
-// These two are `_FEWEST_ROWS` and `_SERVED_DEVIATION` of the exact test.
+// These are `_FEWEST_ROWS`, `_SERVED_DEVIATION` and `_GATE_RANGE` of the exact test.
 constexpr i64 kFewestRows = 4;
-constexpr double kServedDeviation = 0.25;
+constexpr double kServedDeviation = 0.25, kGateRange = 2;
 constexpr double kLeastActive = 1. / 16;
 constexpr i64 kSampledRows = 64, kSampledFilters = 32;
+// The position of an RNN's first weight among its inputs.
+constexpr size_t kRecurrentWeights = 4;
 
 std::atomic<int> screening_threads{0}, suspicious_layers{0};
 
@@ -125,25 +127,51 @@ double loss_of_input(const Moments& data, int dtype) {
   return std::max(overall, share(noise, signal));
 }
 
-// The error that rounding the data and the weight adds to a layer's sums, as a share of how much
-// its result varies. Where a fused ReLU gives 0, it removes the error along with the variation.
+// The mean squared error that rounding the data and a filter of `length` weights adds to its sum.
+double noise_of_sum(const Moments& data, const Tensor& weight, i64 filter, i64 length, int dtype) {
+  const Numbers values = read(weight, filter * length, length);
+  const i64 kernel_size = length / data.mean.size();
+  double noise = 0;
+  for (size_t c = 0; c < data.mean.size(); ++c) {
+    const double* first = &values[c * kernel_size];
+    const double w = std::inner_product(first, first + kernel_size, first, 0.);
+    const double x = data.mean_square[c];
+    noise += w * rounding_noise(x, dtype) + rounding_noise(w, dtype) * x;
+  }
+  return noise;
+}
+
+// That error, as a share of how much the layer's result varies. Where a fused ReLU gives 0, it
+// removes the error along with the variation.
 double loss_of_sums(const Moments& data, const Tensor& weight, const Normalisation* norm,
                     const Moments& result, int dtype) {
   const i64 filters = weight.shape[0], length = weight.size() / filters;
-  const i64 kernel_size = length / data.mean.size();
   double noise = 0, signal = 0;
   for (i64 filter : spread(filters, kSampledFilters)) {
-    const Numbers values = read(weight, filter * length, length);
     // A result may be 0 because of the error, so some error always counts.
     double gain = std::max(result.nonzero[filter], kLeastActive);
     if (norm) gain *= std::pow(norm->gamma[filter], 2) / norm->variance[filter];
-    for (size_t c = 0; c < data.mean.size(); ++c) {
-      const double* first = &values[c * kernel_size];
-      const double w = std::inner_product(first, first + kernel_size, first, 0.) * gain;
-      const double x = data.mean_square[c];
-      noise += w * rounding_noise(x, dtype) + rounding_noise(w, dtype) * x;
-    }
+    noise += gain * noise_of_sum(data, weight, filter, length, dtype);
     signal += result.rows < kFewestRows ? result.mean_square[filter] : result.variance(filter);
+  }
+  return share(noise, signal);
+}
+
+// That error in an RNN's first gate, whose matrix starts `weights`, as a share of a gate's range.
+double loss_of_gate(const Moments& data, const Tensor& weights, i64 units, int dtype) {
+  const Shape sampled = spread(units, kSampledFilters);
+  double noise = 0;
+  for (i64 unit : sampled) noise += noise_of_sum(data, weights, unit, data.mean.size(), dtype);
+  return share(noise / sampled.size(), kGateRange * kGateRange);
+}
+
+// The share that an InstanceNorm loses of its first sample, if its input is rounded.
+double loss_of_instance(const Tensor& x, double eps, int dtype) {
+  const Moments sample(x.view(Shape(x.shape.begin() + 1, x.shape.end())), x.shape.back());
+  Numbers noise, signal;
+  for (size_t c = 0; c < sample.mean.size(); ++c) {
+    noise.push_back(rounding_noise(sample.mean_square[c], dtype));
+    signal.push_back(sample.variance(c) + eps);
   }
   return share(noise, signal);
 }
@@ -156,7 +184,8 @@ double loss_of_difference(const Tensor& operand, const Tensor& result, int dtype
 }
 
 bool is_layer(const Instruction& instruction, const Tensors& inputs) {
-  return (instruction.op == "convolution" || instruction.op == "dense") && inputs[0].dtype != kF32;
+  const std::string& op = instruction.op;
+  return (op == "convolution" || op == "dense" || op == "recurrent") && inputs[0].dtype != kF32;
 }
 
 // A layer's input or output as it would be without folding (fold.cc): rounded, and channels-last.
@@ -201,6 +230,8 @@ double Screen::loss_of(const Instruction& instruction, const Tensors& inputs,
   const double rounding = std::sqrt(rounding_noise(1, dtype_));
   if (op == "batch_norm")
     return Normalisation(&inputs[1], attrs).loss(std::max(rounding, latest_error_));
+  if (op == "group_norm" && !attrs.has("groups"))
+    return loss_of_instance(inputs[0], attrs.number("eps"), dtype_);
   if ((op == "binary" && attrs.flag("subtract")) || (op == "affine" && attrs.has("shift")))
     return loss_of_difference(inputs[0], result, dtype_);
   // An operand that is not hidden may be a weight, and only the exact test knows its axes.
@@ -208,17 +239,20 @@ double Screen::loss_of(const Instruction& instruction, const Tensors& inputs,
   if (op == "attention") return !(is_hidden(0) && is_hidden(1) && is_hidden(2));
   if (!is_layer(instruction, inputs)) return 0;
 
-  const bool is_dense = op == "dense", has_norm = !is_dense && attrs.flag("norm");
+  const bool is_dense = op == "dense", is_convolution = op == "convolution";
+  const bool has_norm = is_convolution && attrs.flag("norm");
   const Moments data(inputs[0], is_dense ? inputs[1].shape[1] : inputs[0].shape.back());
   const Moments sums(result, result.shape.back(),
-                     !is_dense && attrs.flag("residual") ? inputs.back() : Tensor{});
+                     is_convolution && attrs.flag("residual") ? inputs.back() : Tensor{});
   const bool is_finite = std::isfinite(data.overall_mean_square() + sums.overall_mean_square());
   if (!is_finite || (dtype_ == kF16 && std::max(data.largest, sums.largest) > kNearOverflow))
     return 1;
   std::optional<Normalisation> norm;
   if (has_norm) norm.emplace(&inputs[2 + attrs.flag("bias")], attrs);
   double loss = 0;
-  if (is_dense || (attrs.number("groups") == 1 && !attrs.flag("transposed")))
+  if (op == "recurrent")
+    loss = loss_of_gate(data, inputs[kRecurrentWeights], attrs.number("units"), dtype_);
+  else if (is_dense || (attrs.number("groups") == 1 && !attrs.flag("transposed")))
     loss = loss_of_sums(data, inputs[1], norm ? &*norm : nullptr, sums, dtype_);
   latest_error_ = sums.rows < kFewestRows ? loss : 0;
   if (norm) loss = std::max(loss, norm->loss(rounding));
