@@ -6,7 +6,7 @@ from typing import Any
 from ..._ir.graph import VARIABLE, Graph, Node, Replacement, Value, derive, is_channels_last
 from ..._ops import CONVOLUTIONS
 from ..._ops.layout_rules import to_first, to_last
-from .wrong_gradients import NUMPY_OPERATORS, correct_gradients
+from .wrong_gradients import CPU_OPERATORS, NUMPY_OPERATORS, correct_gradients
 
 
 def expand_prelu(graph: Graph) -> Graph:
@@ -60,7 +60,7 @@ def has_cpu_gap(op: str, attrs: Mapping[str, str]) -> bool:
 
 
 def avoid_cpu_faults(graph: Graph) -> Graph:
-    """Rewrites the dense layers and convolutions that stock's CPU kernels cannot be given."""
+    """Rewrites the layers that stock's CPU kernels cannot be given."""
 
     def rewriter(node: Node) -> Replacement:
         if not has_cpu_gap(node.op, node.attrs):
@@ -76,7 +76,7 @@ def avoid_cpu_faults(graph: Graph) -> Graph:
             y = _as_convolution(y.node, rank - 2)
         return derive("transpose", [y], axes=to_last(rank)) if is_last else y
 
-    return correct_gradients(graph, {"FullyConnected"}).map(rewriter)
+    return correct_gradients(graph, CPU_OPERATORS).map(rewriter)
 
 
 def _as_convolution(node: Node, count: int) -> Value:

@@ -14,17 +14,29 @@ Attrs = Mapping[str, str]
 #: The name, inputs and attributes of the last operator of an equivalent.
 Rewrite = tuple[str, list[Any], dict[str, str]]
 
+_TRUE = "True", "true", "1"
 #: These go wrong on any device.
 NUMPY_OPERATORS = frozenset({"_npi_where_lscalar", "_npi_where_rscalar", "_npi_matmul"})
 #: These leave the gradient of a label, a length or a mask uninitialised.
 SKIPPING_OPERATORS = operators_where(lambda op: op.unwritten_gradients)
-OPERATORS = NUMPY_OPERATORS | SKIPPING_OPERATORS | {"FullyConnected"}
+#: These go wrong in oneDNN's kernels, so only on a CPU.
+CPU_OPERATORS = frozenset({"BatchNorm", "FullyConnected"})
+OPERATORS = NUMPY_OPERATORS | SKIPPING_OPERATORS | CPU_OPERATORS
 
 
-def goes_wrong(op: str, inputs: Sequence[Any], wants_gradient: Callable[[Any], bool]) -> bool:
+def goes_wrong(
+    op: str, inputs: Sequence[Any], attrs: Attrs, wants_gradient: Callable[[Any], bool]
+) -> bool:
     """Whether stock would get a gradient of this call wrong. `op` is one of `OPERATORS`."""
     if op == "FullyConnected":  # with a frozen weight, it leaves its bias's gradient unwritten
         return len(inputs) == 3 and not wants_gradient(inputs[1]) and wants_gradient(inputs[2])
+    if op == "BatchNorm":
+        # Unless its input is NCHW, it reshapes that and the gradient, and raises if either has one
+        # of oneDNN's layouts, as a pooling's may. A matrix never has.
+        rank, is_alone = len(inputs[0].shape), attrs.get("output_mean_var") not in _TRUE
+        is_reshaped = rank > 2 and (rank, attrs.get("axis", "1")) != (4, "1")
+        is_affected = is_reshaped and is_alone and 0 not in inputs[0].shape
+        return is_affected and any(map(wants_gradient, inputs[:3]))
     if op == "_npi_matmul":  # it sums a broadcast operand's gradient over the wrong matrices
         a, b = (x.shape for x in inputs)
         broadcasts = min(len(a), len(b)) > 2 and a[:-2] != b[:-2] and 0 not in (*a, *b)
@@ -46,6 +58,10 @@ def equivalent(op: str, inputs: Sequence[Any], attrs: Attrs, emit: Callable[...,
     if op == "FullyConnected":
         product = emit(op, inputs[:2], **{**attrs, "no_bias": "True"})
         return "broadcast_add", [product, emit("Reshape", inputs[2:], shape=(-1,))], {}
+    if op == "BatchNorm":  # a slice never runs in place, so it makes both directions plain
+        whole = {"axis": "0", "begin": "0", "end": "None"}
+        plain = emit("slice_axis", inputs[:1], **whole)
+        return "slice_axis", [emit(op, [plain, *inputs[1:]], **attrs)], whole
     if op == "_npi_matmul":
         pairs = zip(inputs, map(batch_of_zeros, inputs[::-1]), strict=True)
         return op, [emit("_npi_add", pair) for pair in pairs], dict(attrs)
@@ -60,7 +76,7 @@ def equivalent(op: str, inputs: Sequence[Any], attrs: Attrs, emit: Callable[...,
 
 def is_wrong(node: Node) -> bool:
     """`goes_wrong`, for any node of a graph."""
-    return node.op in OPERATORS and goes_wrong(node.op, node.inputs, _wants_gradient)
+    return node.op in OPERATORS and goes_wrong(node.op, node.inputs, node.attrs, _wants_gradient)
 
 
 def _wants_gradient(value: Value) -> bool:

@@ -58,3 +58,30 @@ def test_max_pooling_has_its_gradient_outside_training_mode():
         y = Model(lambda F, x, pool: pool(x), nn.MaxPool2D())(x)
     y.backward()
     np.testing.assert_array_equal(floats(x.grad), np.isin(floats(x), floats(y)))
+
+
+@pytest.mark.parametrize("shape", [(2, 4, 9), (2, 2, 3, 4, 4)])
+@pytest.mark.parametrize("pools_first", [False, True])
+def test_a_float32_batch_norm_takes_a_poolings_layouts(shape, pools_first, hybrid):
+    """oneDNN's backward pass raises on those, so the reference flattens the image first."""
+    kernel = (1,) * (len(shape) - 2)
+
+    def gradient(flattens):
+        def forward(F, x, norm):
+            x = F.Pooling(x, kernel=kernel, global_pool=True) if pools_first else x + 1
+            y = norm(x.reshape((0, 0, -1, 1)) if flattens else x)
+            return F.Pooling(y, kernel=(1, 1) if flattens else kernel, global_pool=True).flatten()
+
+        net, x = Model(forward, nn.BatchNorm(epsilon=1, in_channels=shape[1])), data.copy()
+        net.initialize()
+        net.hybridize(hybrid)
+        x.attach_grad()
+        with autograd.record():
+            y = net(x)
+        y.backward(head)
+        return floats(x.grad)
+
+    data, head = nd.random.normal(shape=shape), nd.random.normal(shape=shape[:2])
+    expected = gradient(flattens=True)
+    amp.init("bfloat16")
+    assert error(gradient(flattens=False), expected) < 1e-4

@@ -165,3 +165,26 @@ def test_a_batch_norm_in_two_hybridized_blocks_is_restored_to_the_start_of_the_s
         np.testing.assert_array_equal(weights(whole), before)
         backward(whole)
         assert trainer.step(1)
+
+
+@pytest.mark.parametrize("after_convolution", [False, True])
+def test_undeclared_statistics_of_an_eager_batch_norm_are_restored(after_convolution):
+    class Norm(gluon.Block):
+        def __init__(self):
+            super().__init__()
+            self.layer = gluon.nn.Conv1D(2, 1) if after_convolution else gluon.nn.Activation("relu")
+            for name, request in zip("gbmv", ["write", "write", "null", "null"], strict=True):
+                self.params.get(name, shape=2, init="ones", grad_req=request)
+
+        def forward(self, x):
+            arrays = [param.data() for param in self.params.values()]
+            return nd.BatchNorm(self.layer(x) + x, *arrays, fix_gamma=False)
+
+    net = Norm()
+    net.initialize()
+    trainer = trainer_for(net)
+    with autograd.record():
+        loss = net(nd.full((3, 2, 4), np.nan)) ** 2
+    loss.backward()
+    assert not trainer.step(1)
+    assert [param.data().asnumpy().tolist() for param in net.params.values()] == [[1, 1]] * 4

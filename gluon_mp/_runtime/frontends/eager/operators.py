@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mxnet import nd
+from mxnet import autograd, nd
 
 from ...._arrays.nesting import arrays_in
 from ...._dtypes import BFLOAT16, CODES, FLOAT32, HALVES
@@ -21,13 +21,14 @@ from ...._mxnet.arrays import (
 )
 from ...._mxnet.compat import attribute_text
 from ...._mxnet.gluon import blocks
+from ...._mxnet.gluon.buffers import is_buffer
 from ...._mxnet.gluon.sync_norms import SYNC_NORM, refuse_deadlock
 from ...._mxnet.registry import name_of_handle, operator_symbol
 from ...._mxnet.storage import fields_at
 from ...._native import program
-from ...._ops import CONVOLUTIONS, LAYER_PRODUCTS, LOSS_HEADS, PRODUCTS
-from ... import scope
-from ...launch.input_specs import tracked, tracked_arrays
+from ...._ops import BATCH_NORMS, CONVOLUTIONS, LAYER_PRODUCTS, LOSS_HEADS, PRODUCTS
+from ... import scope, statistics
+from ...launch.input_specs import parameter_of, tracked, tracked_arrays
 from ...launch.launch import tally
 from ...lazy import is_deferred, materialize, pending
 from . import immediate, stock_faults, trace
@@ -56,6 +57,8 @@ def invoke(
     """Around `_imperative_invoke`, through which every generated operator function calls MXNet."""
     op, thread, policy = name_of_handle(handle), scope.thread, scope.active_policy()
     stock = call_operator if is_stock_invoke(original) else original
+    if op in BATCH_NORMS:
+        _note_statistics(inputs[3:])
     # The quick way to stock, for the many calls that `dispatch` would send there anyway.
     if not (thread.observer or (policy and policy.low_ops)):
         for x in inputs:
@@ -90,9 +93,17 @@ def invoke(
     run = immediate.run if route is Route.RUN_NOW else stock_faults.run
     if why and thread.observer:
         return thread.observer.operator(call, run, why)
-    if route is Route.RUN_NOW or (policy and stock_faults.applies(op, inputs)):
+    if route is Route.RUN_NOW or (policy and stock_faults.applies(op, inputs, attrs)):
         return run(call)
     return stock(handle, inputs, keys, values, out, is_numpy, returns_list)
+
+
+def _note_statistics(arrays: Sequence[nd.NDArray]) -> None:
+    """Makes a skipped step restore a BatchNorm's statistics that are not declared as such."""
+    for param in map(parameter_of, arrays):
+        if param is not None and not is_buffer(param) and autograd.is_training():
+            statistics.note_auxiliary([param])
+            statistics.before_use(param)
 
 
 def _gains_nothing(
@@ -107,17 +118,15 @@ def _gains_nothing(
         return False
     if op not in _NOTABLE:
         return True
-    if op in _NEVER_QUICK or stock_faults.applies(op, inputs):
+    attrs = dict(zip(keys, map(attribute_text, values), strict=True))
+    if op in _NEVER_QUICK or stock_faults.applies(op, inputs, attrs):
         return False
     if op not in PRODUCTS:
         return True
-    attrs, policy = (
-        tuple(zip(keys, map(attribute_text, values), strict=True)),
-        scope.casting_policy(),
-    )
+    policy = scope.casting_policy()
     if not policy or policy.fp32_ops or policy.conditional_fp32_ops or scope.thread.autocasts:
         return False  # `dispatch` has another reason to give
-    if not _is_small(op, attrs, _shapes_of(inputs), SMALLEST_PRODUCT):
+    if not _is_small(op, tuple(attrs.items()), _shapes_of(inputs), SMALLEST_PRODUCT):
         return False
     if op not in tally.get(TOO_SMALL, ()) and scope.is_in_model():
         tally[TOO_SMALL].add(op)
