@@ -1,4 +1,4 @@
-"""What a command or a training script needs besides mixed precision. See docs/extending.md.
+"""What a command or a training script needs besides mixed precision. See docs/api.md.
 
 from gluon_mp import commands
 

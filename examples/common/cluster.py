@@ -43,7 +43,7 @@ class _KVStoreCluster(Cluster):
         if "DMLC_PS_ROOT_URI" not in os.environ:
             raise InputError(
                 f"--kvstore {kvstore} needs a scheduler, a server and the DMLC_* variables, but "
-                "DMLC_PS_ROOT_URI is not set; docs/classification.md shows how to launch them"
+                "DMLC_PS_ROOT_URI is not set; docs/distributed.md shows how to launch them"
             )
         self.kvstore = mx.kv.create(kvstore)
         self.rank, self.size = self.kvstore.rank, self.kvstore.num_workers

@@ -66,5 +66,5 @@ def test_without_the_extra_a_command_says_what_to_install(monkeypatch, tmp_path,
 
 
 def test_the_manual_has_every_public_name():
-    text = (Path(__file__).parents[2] / "docs/extending.md").read_text()
+    text = (Path(__file__).parents[2] / "docs/api.md").read_text()
     assert [name for name in commands.__all__ if f"`{name}" not in text] == []

@@ -14,7 +14,7 @@ from tests.examples.common.test_images import tag
 from tests.examples.inference.test_predict import rows
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-MANUAL = Path(__file__).parents[3] / "docs/commands.md"
+MANUAL = Path(__file__).parents[3] / "docs/export.md"
 VERSIONS = ["v1", "v2", "v3"]
 
 
