@@ -10,21 +10,24 @@ from mxnet import autograd, gluon, nd
 
 from sides.worker import peak_bytes
 
-LENGTHS = (512, 1024, 2560, 5120)
+LENGTHS = (512, 1024, 2048)
 
 
 class Attention(gluon.HybridBlock):
-    def hybrid_forward(self, F: Any, query: Any, key: Any, value: Any) -> Any:
+    def __init__(self) -> None:
+        super().__init__()
+        # Without a layer before it, attention would read the model's inputs, and stay float32.
+        self.project = gluon.nn.Dense(3 * 64, flatten=False)
+
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        query, key, value = F.split(self.project(x), 3, axis=-1)
         scores = F.batch_dot(F.contrib.div_sqrt_dim(query), key, transpose_b=True)
         return F.batch_dot(F.Dropout(F.softmax(scores), 0.1), value)
 
 
 def run(net: Attention, length: int) -> None:
-    inputs = [nd.random.normal(shape=(8, length, 64)) for _ in range(3)]
-    for x in inputs:
-        x.attach_grad()
     with autograd.record():
-        y = net(*inputs)
+        y = net(nd.random.normal(shape=(8, length, 64)))
     y.backward()
     nd.waitall()
 
@@ -34,6 +37,7 @@ def megabytes(length: int, dtype: str) -> float:
     if dtype != "float32":
         gluon_mp.amp.init(dtype)
     net = Attention()
+    net.initialize()
     net.hybridize()
     run(net, 64)
     idle = peak_bytes()
@@ -44,7 +48,7 @@ def megabytes(length: int, dtype: str) -> float:
 def main() -> None:
     if sys.argv[1:]:
         return print(f"{megabytes(int(sys.argv[1]), sys.argv[2]):.0f}")
-    print("| tokens | float32, MB | bfloat16, MB |\n|---|---|---|")
+    print("| Tokens | Stock float32, MiB | bfloat16, MiB |\n|---|---|---|")
     for length in LENGTHS:
         commands = [[sys.executable, __file__, str(length), d] for d in ("float32", "bfloat16")]
         cells = [subprocess.check_output(command, text=True).strip() for command in commands]

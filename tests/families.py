@@ -1,7 +1,7 @@
 """A member of every GluonCV family that builds offline, and its gradients against fp32's.
 
 `python -m tests.families` sweeps them all, eager and hybridized, in both dtypes, with and without
-the layout pass, and prints the table in docs/models.md. The suite runs a few.
+the layout pass, and prints the table that docs/accuracy.md describes. The suite runs a few.
 """
 
 import contextlib
