@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from gluon_mp import amp
 from gluon_mp._native import loader
+from gluon_mp._runtime.frontends import executor_floor
 from gluon_mp._runtime.frontends.eager import operators
 
 os.environ["GLUON_MP_VERIFY"] = "1"  # every graph is verified after every pass
@@ -61,7 +62,7 @@ def stock_mxnet():
 
 
 def pytest_configure(config):
-    text = "tiny eager products run in 16 bits, as a user's large ones do, and never as stock's"
+    text = "tiny eager products and Modules run in 16 bits, as a user's large ones do"
     config.addinivalue_line("markers", f"no_size_threshold: {text}")
 
 
@@ -71,7 +72,7 @@ _SENT_TO_STOCK = pytest.StashKey[bool]()
 def pytest_runtest_protocol(item, nextitem):
     """Runs a test on the routes that users get, and again if its models were too tiny for ours.
 
-    A small eager product goes to stock, so the first run may say nothing of the 16-bit route.
+    A small eager product or Module goes to stock, so the first run may miss the 16-bit route.
     """
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     reports = runtestprotocol(item, log=False, nextitem=nextitem)
@@ -89,18 +90,22 @@ def pytest_runtest_protocol(item, nextitem):
 @pytest.fixture(autouse=True)
 def size_threshold(request, monkeypatch):
     """Notes whether the threshold sent a product to stock, or else removes the threshold."""
-    is_small = operators._is_small
 
-    def noting(*args):
-        answer = is_small(*args)
-        if answer:
-            request.node.stash[_SENT_TO_STOCK] = True
-        return answer
+    def noting(is_small):
+        def noted(*args):
+            answer = is_small(*args)
+            if answer:
+                request.node.stash[_SENT_TO_STOCK] = True
+            return answer
+
+        return noted
 
     if request.node.get_closest_marker("no_size_threshold"):
         monkeypatch.setattr(operators, "SMALLEST_PRODUCT", 0)
+        monkeypatch.setattr(executor_floor, "SMALLEST_GRAPH", 0)
     else:
-        monkeypatch.setattr(operators, "_is_small", noting)
+        monkeypatch.setattr(operators, "_is_small", noting(operators._is_small))
+        monkeypatch.setattr(executor_floor, "is_too_little", noting(executor_floor.is_too_little))
 
 
 @pytest.fixture(params=["bfloat16", "float16"])

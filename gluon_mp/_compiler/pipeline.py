@@ -10,11 +10,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
+from .._dtypes import BFLOAT16
 from .._ir.graph import Graph, Pass
 from .._ir.verifier import is_runnable, run_passes
 from .backends import Target
 from .passes.loops import compile_bodies
-from .passes.loss_scale import scale_loss_heads
+from .passes.loss_scale import scale_loss_heads, zero_skipped_gradients
 from .passes.precision import assign_precision
 from .passes.stock_workarounds import correct_numpy_gradients, expand_prelu, separate_gradients
 
@@ -34,7 +35,8 @@ def plan(graph: Graph, target: Target, probe: Pass | None = None) -> Graph:
 
     passes = [
         partial(assign_precision, setting=setting, widen_outputs=target.widen_outputs),
-        None if target.is_exported else scale_loss_heads,
+        None if target.is_exported else zero_skipped_gradients,
+        scale_loss_heads if _may_be_scaled(target) else None,
         partial(compile_bodies, policy=setting.policy, compile_body=compile_body)
         if backend.compiles_bodies
         else None,
@@ -43,6 +45,13 @@ def plan(graph: Graph, target: Target, probe: Pass | None = None) -> Graph:
         *backend.planning(target),
     ]
     return run_passes(graph, filter(None, passes), *backend.checks(target))
+
+
+def _may_be_scaled(target: Target) -> bool:
+    """Whether a backward pass may have a loss scale. Applying one copies each loss head's input."""
+    policy = target.setting.policy
+    is_never_automatic = policy and policy.dtype == BFLOAT16 and policy.loss_scale is None
+    return not target.is_exported and (target.may_have_trainer or not is_never_automatic)
 
 
 def lower(planned: Graph, target: Target) -> Graph:

@@ -8,6 +8,9 @@ import mxnet as mx
 import numpy as np
 from mxnet import nd
 
+#: The attribute of an executor that caches `outputs_with_head_gradients`.
+HEADS = "_gluon_mp_heads"
+
 
 class Bound(NamedTuple):
     array: nd.NDArray
@@ -68,8 +71,10 @@ def head_gradients(executor: Any, given: Any, count: int) -> list[Any]:
 
 def outputs_with_head_gradients(executor: Any) -> set[int]:
     """The positions of the outputs that `backward` needs a gradient for: all but loss heads."""
-    text = getattr(executor, "source", executor).debug_str()  # see `UnboundExecutor`
-    return set(map(int, re.findall(r"^Variable:_head_grad_(\d+)$", text, re.M)))
+    if HEADS not in vars(executor):
+        found = re.findall(r"^Variable:_head_grad_(\d+)$", executor.debug_str(), re.M)
+        setattr(executor, HEADS, set(map(int, found)))
+    return getattr(executor, HEADS)
 
 
 def updater_of(module: Any) -> Any:

@@ -1,8 +1,9 @@
-"""`Executor.reshape` without stock's work of binding, for executors that we run ourselves.
+"""Executors that we run ourselves, without stock's graph: reshaped ones, and buckets.
 
-Binding plans and allocates memory that we never use. It also counts as a write to every weight, so
-the native core would pack each one again. An `UnboundExecutor` has only the arrays, and binds if
-something needs stock's executor after all: a monitor, `debug_str`, or a call after `amp.reset`.
+Binding builds a graph and plans memory that we never use. It also counts as a write to every
+weight, so the native core would pack each one again. An `UnboundExecutor` has only the arrays, and
+binds if something needs stock's executor after all: a monitor, `debug_str`, or a call after
+`amp.reset`.
 """
 
 import math
@@ -12,33 +13,38 @@ import mxnet as mx
 from mxnet import nd
 
 from . import storage
+from .binding import HEADS, outputs_with_head_gradients
+
+_stock_bind = mx.sym.Symbol.bind
 
 
 class UnboundExecutor(mx.executor.Executor):
-    def __init__(self, source: Any, arguments: list[Any], gradients: Any, shapes: Any) -> None:
+    def __init__(
+        self, like: Any, source: Any, arguments: list[Any], gradients: Any, outputs: list[Any]
+    ) -> None:
+        """It has the symbol and settings of the executor `like`, and shares `source`'s memory."""
         caches = "_arg_dict", "_grad_dict", "_aux_dict", "_output_dict", "_optimized_symbol"
         settings = "_symbol", "_ctx", "_grad_req", "_group2ctx", "_monitor_callback", "_monitor_all"
         self.__dict__.update(
-            {name: getattr(source, name) for name in settings}, **dict.fromkeys(caches)
+            {name: getattr(like, name) for name in settings}, **dict.fromkeys(caches)
         )
-        #: The bound executor that this one was reshaped from, directly or through others.
+        #: The bound executor whose memory this one shares, directly or through others.
         self.source: Any = getattr(source, "source", source)
-        self.arg_arrays, self.grad_arrays, self.aux_arrays = (
-            arguments,
-            gradients,
-            [*source.aux_arrays],
-        )
-        self.outputs = [
-            nd.zeros(shape, old.context, old.dtype)
-            for shape, old in zip(shapes, source.outputs, strict=True)
-        ]
+        self.arg_arrays, self.grad_arrays, self.outputs = arguments, gradients, outputs
+        self.aux_arrays = [*like.aux_arrays]
+        setattr(self, HEADS, outputs_with_head_gradients(like))
+
+    def debug_str(self) -> str:
+        return vars(self).get("description") or super().debug_str()
 
     def __getattr__(self, name: str) -> Any:
         if name != "handle":
             raise AttributeError(f"'Executor' object has no attribute {name!r}")
         names = self._symbol.list_arguments()
-        gradients = {n: x for n, x in zip(names, self.grad_arrays, strict=True) if x is not None}
-        self._bound = self._symbol.bind(
+        pairs = zip(names, self.grad_arrays or (), strict=False)
+        gradients = {name: x for name, x in pairs if x is not None}
+        self._bound = _stock_bind(
+            self._symbol,
             self._ctx,
             self.arg_arrays,
             gradients,
@@ -85,7 +91,19 @@ def reshaped(
                 if not is_allowed or type(x) is not nd.NDArray:
                     return None
                 owner[i] = nd.zeros(shape, x.context, x.dtype) if grows else _front(x, shape)
-    return UnboundExecutor(executor, arguments, gradients, of_outputs)
+    pairs = zip(of_outputs, executor.outputs, strict=True)
+    outputs = [nd.zeros(shape, old.context, old.dtype) for shape, old in pairs]
+    return UnboundExecutor(executor, executor, arguments, gradients, outputs)
+
+
+def stripped(executor: Any, source: Any) -> UnboundExecutor | None:
+    """The arrays of an executor that was just bound to share `source`'s memory; None if unusual."""
+    if not all(type(x) is nd.NDArray and x.shape for x in executor.outputs):
+        return None
+    arrays = executor.arg_arrays, executor.grad_arrays, executor.outputs
+    unbound = UnboundExecutor(executor, source, *arrays)
+    vars(unbound)["description"] = executor.debug_str()  # a Module asks for it at once
+    return unbound
 
 
 def _front(x: nd.NDArray, shape: tuple[int, ...]) -> nd.NDArray:

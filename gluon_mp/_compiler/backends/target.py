@@ -30,6 +30,8 @@ class Target:
     training: bool
     #: Whether 16-bit outputs are cast to float32.
     widen_outputs: bool = True
+    #: False for an executor's graph, whose backward pass no Trainer can scale.
+    may_have_trainer: bool = True
     #: Whether the graph is the body of a control-flow operator.
     is_body: bool = False
     #: Whether the graph is for stock MXNet to load. It then gets no input for the loss scale.

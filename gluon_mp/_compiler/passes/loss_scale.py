@@ -42,8 +42,12 @@ def scale_loss_heads(graph: Graph) -> Graph:
         results = node.replace(inputs=list(map(scaled, node.inputs))).results
         return [scaled(y, "broadcast_div") for y in results]
 
-    # An uninitialised gradient would look like an overflow, so give such inputs one of zero.
-    return correct_gradients(graph, SKIPPING_OPERATORS, **_STOCK).map(rewriter)
+    return graph.map(rewriter)
+
+
+def zero_skipped_gradients(graph: Graph) -> Graph:
+    """Zeroes the gradients that stock leaves uninitialised, which could look like overflows."""
+    return correct_gradients(graph, SKIPPING_OPERATORS, **_STOCK)
 
 
 def _has_own_gradient(node: Node) -> bool:

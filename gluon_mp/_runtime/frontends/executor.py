@@ -12,16 +12,17 @@ from ..._dtypes import FLOAT32, HALVES
 from ..._mxnet import binding
 from ..._mxnet.arrays import dtype_of, invoke
 from ..._native import watch
+from ..._policy.levels import Policy
 from ..._warnings import warn_once
 from .. import scope
 from ..launch.input_specs import tracked_arrays, wants_gradient
 from ..launch.launch import launch, tally
 from ..launch.repeat import Repeats
 from .backward import freeing_activations
-from .executor_groups import converted, group_of
+from .executor_groups import TOO_SMALL, binding_of, converted, why_stock
 
 Original = Callable[..., Any]
-_ATTRIBUTE = "_gluon_mp"
+_ATTRIBUTE, _WEIGHTS = "_gluon_mp", "_gluon_mp_weights"
 #: How many executors of a group keep a recorded pass whose `backward` has not been called yet.
 _MOST_RECORDED = 4
 #: Called with an executor and `is_train` once its inputs are set, for `gluon-mp run --explain`.
@@ -32,8 +33,8 @@ class _Bound:
     """Our state for one executor. It is stored on the executor, and freed with it."""
 
     def __init__(self, executor: Any) -> None:
-        self.group = group_of(executor)
-        self.model = self.group.model_for(executor)
+        found = binding_of(executor)
+        self.group, self.model, self.trains = found.group, found.model, found.trains
         #: Whether the last forward pass was ours, and its mode.
         self.is_ours = self.is_recorded = self.was_training = False
         #: The results of that pass, while it is recorded; and whether `backward` has used them.
@@ -41,26 +42,10 @@ class _Bound:
         self.has_run_backward = False
         #: After a forward pass that was not recorded, it detects writes to the inputs.
         self.watch: watch.Watch | None = None
-        #: The outputs that `backward` must be given a gradient for, once that has been looked up.
-        self.needs_gradients: set[int] | None = None
-        bound = binding.arrays_of(executor, self.model.symbol.list_inputs())
-        self.trains = any(each.request != "null" for each in bound.values())
-        self.obstacle = self._obstacle(executor, bound)
-        self._tracking = [] if self.obstacle else self.group.arguments(self.model, bound)
+        self._tracking = self.group.arguments(self.model, found.arrays)
         self._arguments = {id(each.argument.array): each.argument for each in self._tracking}
         self._arrays = [each.argument.array for each in self._tracking]
         self._repeats = Repeats()
-
-    def _obstacle(self, executor: Any, bound: dict[str, binding.Bound]) -> str | None:
-        if not bound:
-            return "has no input"
-        if len(bound) < len(binding.symbol_of(executor).list_inputs()):
-            return "has two inputs of one name"
-        if self.group.is_quantized(self.model):
-            return "has been quantized"
-        if binding.spans_devices(executor):
-            return "is spread over devices with group2ctx"
-        return None
 
     def run(self, recording: bool, training: bool) -> list[nd.NDArray]:
         self.results, self.watch, self.is_ours = [], None, False
@@ -90,34 +75,48 @@ class _Bound:
         return watch.handles_of(self._arrays)
 
 
-def _takes(executor: Any) -> _Bound | None:
-    policy = scope.casting_policy()
-    if _ATTRIBUTE not in vars(executor):
-        if not (policy or converted):
-            return None
-        setattr(executor, _ATTRIBUTE, _Bound(executor))
-    bound = getattr(executor, _ATTRIBUTE)
-    policy = bound.model.conversion.policy if bound.model.conversion else policy
-    if policy is None:
-        return None
-    obstacle = bound.obstacle
-    if binding.is_monitored(executor):
-        obstacle = "has a monitor, which is to see stock's layers,"
-    if obstacle:
-        warn_once(f"a Module or executor that {obstacle} runs as stock's, without 16 bits.")
-        tally[f"its executor {obstacle.rstrip(',')}"].add("all")
-    return None if obstacle else bound
+def _policy_for(executor: Any) -> Policy | None:
+    conversion = (
+        binding_of(executor).model.conversion if converted or _ATTRIBUTE in vars(executor) else None
+    )
+    return conversion.policy if conversion else scope.casting_policy()
+
+
+def _has_new_weights(executor: Any) -> bool:
+    """Whether a weight has been written since stock first ran an executor that never trains.
+
+    Stock fuses such a graph's dense layers, and they may go on using their copy of the old weight.
+    """
+    found = binding_of(executor)
+    if found.trains or not watch.is_available():
+        return not found.trains
+    if _WEIGHTS not in vars(executor):
+        names = found.group.parameter_names(found.model, found.arrays)
+        setattr(executor, _WEIGHTS, watch.Watch(copies=False))
+        getattr(executor, _WEIGHTS).add(watch.handles_of([found.arrays[x].array for x in names]))
+    return bool(getattr(executor, _WEIGHTS).count_written())
 
 
 def forward(original: Original, executor: Any, is_train: bool = False, **inputs: Any) -> Any:
-    bound = _takes(executor)
-    if bound is None:
+    policy = _policy_for(executor)
+    why = why_stock(executor, policy) if policy else ""
+    if policy and why in ("", TOO_SMALL):
+        binding.feed(executor, inputs)
+        inputs = {}
+        if before_forward:
+            before_forward(executor, bool(is_train))
+        why = "" if why and _has_new_weights(executor) else why
+    elif why:
+        warn_once(f"a Module or executor that {why} runs as stock's, without 16 bits.")
+    if why:
+        tally[f"its executor {why.rstrip(',')}"].add("all")
+    if why or not policy:
         if _ATTRIBUTE in vars(executor):
             getattr(executor, _ATTRIBUTE).is_ours = False
         return original(executor, is_train, **inputs)
-    binding.feed(executor, inputs)
-    if before_forward:
-        before_forward(executor, bool(is_train))
+    bound = vars(executor).get(_ATTRIBUTE) or vars(executor).setdefault(
+        _ATTRIBUTE, _Bound(executor)
+    )
     # Inference is not recorded, to save memory. If `backward` follows, it repeats the forward pass,
     # which is safe only where a watch can tell that no input has changed.
     recording = bound.trains and (bool(is_train) or not watch.is_available())
@@ -141,7 +140,7 @@ def backward(
     if not bound.trains:
         return
     given = binding.head_gradients(executor, out_grads, len(executor.outputs))
-    given = _checked(executor, bound, given)
+    given = _checked(executor, given)
     if bound.is_recorded and not bound.results:
         raise MXNetError(
             "another executor that shares this one's memory has run since its forward pass. Call "
@@ -178,11 +177,10 @@ def backward(
             autograd.backward(results, gradients, retain_graph=True, train_mode=bound.was_training)
 
 
-def _checked(executor: Any, bound: _Bound, given: list[Any]) -> list[Any]:
+def _checked(executor: Any, given: list[Any]) -> list[Any]:
     """Refuses the head gradients that stock's executor does, and drops those that it ignores."""
-    if bound.needs_gradients is None:
-        bound.needs_gradients = binding.outputs_with_head_gradients(executor)
-    for i in bound.needs_gradients:
+    needed = binding.outputs_with_head_gradients(executor)
+    for i in needed:
         name, shape = binding.symbol_of(executor).list_outputs()[i], executor.outputs[i].shape
         if given[i] is None:
             raise MXNetError(
@@ -191,4 +189,4 @@ def _checked(executor: Any, bound: _Bound, given: list[Any]) -> list[Any]:
             )
         if given[i].shape != shape:
             raise MXNetError(f"{name} has shape {shape}, and its head gradient {given[i].shape}")
-    return [gradient if i in bound.needs_gradients else None for i, gradient in enumerate(given)]
+    return [gradient if i in needed else None for i, gradient in enumerate(given)]

@@ -15,15 +15,20 @@ import mxnet as mx
 from mxnet import autograd, nd
 
 from ..._compiler import exported
+from ..._dtypes import BFLOAT16
 from ..._ir.graph import VARIABLE, Role
 from ..._mxnet import binding, storage, unbound
+from ..._mxnet.arrays import is_on_cpu
 from ..._mxnet.patches import Hold
+from ..._policy.levels import Policy
 from .. import scope
 from ..launch.input_specs import TrackedArray
 from ..launch.launch import Model
+from .executor_floor import Floor
 
 Original = Callable[..., Any]
-_GROUP, _MODEL = "_gluon_mp_group", "_gluon_mp_model"
+_GROUP, _MODEL, _BINDING = "_gluon_mp_group", "_gluon_mp_model", "_gluon_mp_binding"
+TOO_SMALL = "is too small to gain"
 #: A graph with static memory is quicker but keeps its buffers, so a group has only this many.
 _MOST_STATIC = 4
 #: Maps the JSON of each result of `amp.convert_symbol` to the model that an executor runs for it,
@@ -63,6 +68,7 @@ class Group:
     def __init__(self) -> None:
         self._models: dict[str, Model] = {}
         self.is_quantized = functools.cache(lambda model: exported.is_quantized(model.symbol))
+        self.floor_of = functools.cache(lambda model: Floor(model.symbol))
         self._parameter_names: dict[Any, set[str]] = {}
         #: The latest parameter of each name.
         self._parameters: dict[str, Tracking] = {}
@@ -82,21 +88,25 @@ class Group:
         nodes = [n if n["op"] == VARIABLE else {**n, "name": ""} for n in document["nodes"]]
         key = json.dumps([nodes, document["heads"]], sort_keys=True)
         flags = {"static_alloc": len(self._models) < _MOST_STATIC}
-        return self._models.setdefault(key, Model(symbol, flags=flags))
+        return self._models.setdefault(key, Model(symbol, flags=flags, may_have_trainer=False))
 
-    def arguments(self, model: Model, bound: dict[str, binding.Bound]) -> list[Tracking]:
-        """An argument for each input. A parameter's is shared by the executors that share it."""
+    def parameter_names(self, model: Model, bound: dict[str, binding.Bound]) -> set[str]:
         trained = frozenset(name for name, each in bound.items() if each.request != "null")
         if (model, trained) not in self._parameter_names:
             self._parameter_names[model, trained] = exported.parameters_of(model.symbol, trained)
+        return self._parameter_names[model, trained]
+
+    def arguments(self, model: Model, bound: dict[str, binding.Bound]) -> list[Tracking]:
+        """An argument for each input. A parameter's is shared by the executors that share it."""
+        parameters = self.parameter_names(model, bound)
         found = []
         for name, each in bound.items():
-            if name not in self._parameter_names[model, trained]:
+            if name not in parameters:
                 found.append(Tracking(Argument(each, Role.INPUT), None))
                 continue
             key = _memory(each.array), _memory(each.gradient), each.request
             if name not in self._parameters or self._parameters[name].key != key:
-                role = Role.WEIGHT if name in trained else Role.FROZEN
+                role = Role.FROZEN if each.request == "null" else Role.WEIGHT
                 self._parameters[name] = Tracking(Argument(each, role), key)
             found.append(self._parameters[name])
         return found
@@ -113,23 +123,75 @@ def group_of(executor: Any) -> Group:
     return vars(executor).get(_GROUP) or vars(executor).setdefault(_GROUP, Group())
 
 
+class Binding:
+    """An executor's model and arrays, and what they say about who must run it."""
+
+    def __init__(self, executor: Any) -> None:
+        self.group = group_of(executor)
+        self.model = self.group.model_for(executor)
+        names = self.model.symbol.list_inputs()
+        self.arrays = binding.arrays_of(executor, names)
+        self.trains = any(each.request != "null" for each in self.arrays.values())
+        self.obstacle = ""
+        if not names:
+            self.obstacle = "has no input"
+        elif len(self.arrays) < len(names):
+            self.obstacle = "has two inputs of one name"
+        elif self.group.is_quantized(self.model):
+            self.obstacle = "has been quantized"
+        elif binding.spans_devices(executor):
+            self.obstacle = "is spread over devices with group2ctx"
+
+    @functools.cached_property
+    def is_small(self) -> bool:
+        is_local = all(is_on_cpu(each.array) for each in self.arrays.values())
+        return is_local and self.group.floor_of(self.model).is_small(self.arrays)
+
+
+def binding_of(executor: Any) -> Binding:
+    return vars(executor).get(_BINDING) or vars(executor).setdefault(_BINDING, Binding(executor))
+
+
+def why_stock(executor: Any, policy: Policy) -> str:
+    """Why stock must run an executor under `policy`, as the end of a sentence; else empty."""
+    if binding.is_monitored(executor):
+        return "has a monitor, which is to see stock's layers,"
+    found = binding_of(executor)
+    # float16 on a CPU is for debugging a GPU's recipe, so it must round at any size.
+    is_for_speed = policy.dtype == BFLOAT16 and not (policy.low_ops or found.model.conversion)
+    may_step_aside = is_for_speed and not (scope.thread.observer or found.obstacle)
+    return TOO_SMALL if may_step_aside and found.is_small else found.obstacle
+
+
+def _if_ours(executor: Any, **shared: Any) -> Any:
+    """Gives an unbound executor the attributes `shared`. Returns it if we will run it."""
+    policy = scope.casting_policy()
+    if executor is None or policy is None:
+        return None
+    vars(executor).update(shared)
+    return None if why_stock(executor, policy) else executor
+
+
 def reshape(original: Original, executor: Any, *args: Any, **kwargs: Any) -> Any:
     """Around `Executor.reshape`. A Module drops each reshaped executor, but keeps the first."""
-    is_stocks = binding.is_monitored(executor) or binding.spans_devices(executor)
     group = group_of(executor)
-    model = group.model_for(executor)
-    is_stocks = is_stocks or group.is_quantized(model)
-    is_ours = scope.casting_policy() and not (is_stocks or autograd.is_recording())
-    reshaped = unbound.reshaped(executor, *args, **kwargs) if is_ours else None
-    reshaped = reshaped or original(executor, *args, **kwargs)
-    reshaped.__dict__.update({_GROUP: group, _MODEL: model})
+    shared = {_GROUP: group, _MODEL: group.model_for(executor)}
+    policy = scope.casting_policy()
+    may_be_ours = policy and not (autograd.is_recording() or why_stock(executor, policy))
+    reshaped = unbound.reshaped(executor, *args, **kwargs) if may_be_ours else None
+    reshaped = _if_ours(reshaped, **shared) or original(executor, *args, **kwargs)
+    vars(reshaped).update(shared)
     return reshaped
 
 
 def bind(original: Original, *args: Any, **kwargs: Any) -> Any:
-    """Around `Symbol.bind` and `simple_bind`."""
+    """Around `Symbol.bind` and `simple_bind`. Of a bucket, we keep the arrays and free the rest."""
     executor = original(*args, **kwargs)
-    shared = inspect.signature(original).bind(*args, **kwargs).arguments.get("shared_exec")
-    if shared is not None:
-        setattr(executor, _GROUP, group_of(shared))
-    return executor
+    source = inspect.signature(original).bind(*args, **kwargs).arguments.get("shared_exec")
+    if source is None:
+        return executor
+    setattr(executor, _GROUP, group_of(source))
+    if not scope.casting_policy():
+        return executor
+    shared = {_GROUP: group_of(source), _MODEL: group_of(source).model_for(executor)}
+    return _if_ours(unbound.stripped(executor, source), **shared) or executor

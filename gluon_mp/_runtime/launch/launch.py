@@ -82,6 +82,8 @@ class Model:
     #: The positions of inputs to treat as layers' weights although they belong to no Parameter.
     weights: Container[int] = ()
     widens_outputs: bool = True
+    #: False for an executor's symbol.
+    may_have_trainer: bool = True
     #: The graph that the last launch ran.
     latest: Compiled | None = None
 
@@ -114,6 +116,7 @@ def launch(
         backend,
         autograd.is_training(),
         model.widens_outputs,
+        model.may_have_trainer,
     )
     specs = tuple(
         spec_of(x, recording, Role.WEIGHT if i in model.weights else Role.INPUT)
@@ -158,10 +161,10 @@ def launch(
 
 @functools.lru_cache(64)
 def _target(
-    policy: Policy | None, enabled: bool, backend: Backend, training: bool, widens_outputs: bool
+    policy: Policy | None, enabled: bool, backend: Backend, training: bool, *flags: bool
 ) -> Target:
     setting = Setting.on(backend is GPU, policy, enabled)
-    return Target(setting, backend, training, widens_outputs)
+    return Target(setting, backend, training, *flags)
 
 
 def _cached(

@@ -146,6 +146,7 @@ def test_a_bucket_frees_its_pass_once_another_has_run():
         first.backward()
 
 
+@pytest.mark.no_size_threshold
 def test_only_the_sparse_operators_of_a_module_stay_float32(compiles):
     def program():
         weight = sym.var("wide_weight", stype="row_sparse", shape=(50, 2))

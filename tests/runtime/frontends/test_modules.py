@@ -118,6 +118,7 @@ def test_float16_training_follows_float32():
     assert_close(trained()[1], expected, "float16")
 
 
+@pytest.mark.no_size_threshold
 def test_buckets_share_their_weights():
     def run():
         def generate(length):

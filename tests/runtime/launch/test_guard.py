@@ -77,6 +77,7 @@ def test_it_can_be_turned_off(probes):
     assert error(trained_on(net, PRICES), expected) > 0.5 and not probes
 
 
+@pytest.mark.no_size_threshold
 def test_a_module_is_guarded_once_for_all_its_executors(probes):
     net = pricer()
     module = mx.mod.Module(net(mx.sym.var("data")), label_names=None)
