@@ -16,12 +16,10 @@ ChannelSums::Summer summer(Terms terms) {
     for_pairs(block.channels, [=, b = block](i64 i, i64 m) {
       const auto term = terms(b.channel + i);
       Pair totals[2] = {};
-      for (i64 line = 0; line < b.lines; ++line)
-        for (i64 n = b.pixels, at = b.offset + line * b.line_stride + i; n > 0;
-             --n, at += b.pixel_stride) {
-          const auto [u, v] = term(at, m);
-          totals[0] = totals[0] + u, totals[1] = totals[1] + u * v;
-        }
+      for (i64 n = b.pixels, at = b.offset + i; n > 0; --n, at += b.pixel_stride) {
+        const auto [u, v] = term(at, m);
+        totals[0] = totals[0] + u, totals[1] = totals[1] + u * v;
+      }
       store(first + i, totals[0]), store(second + i, totals[1]);
     });
   };

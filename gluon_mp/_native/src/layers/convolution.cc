@@ -1,6 +1,8 @@
 // The convolution and transposed convolution layers. In inference, a BatchNorm, a residual addition
 // and a ReLU can be fused into them. In training, a convolution collects the statistics for a
 // BatchNorm after it, and applies one that comes before it (common/normalizer.h).
+#include <utility>
+
 #include "core/parameters.h"
 #include "layers/common/channels.h"
 #include "layers/common/image.h"
@@ -32,7 +34,11 @@ class Convolution : public Layer {
         has_bias_(attrs.flag("bias")),
         has_norm_(attrs.flag("norm")),
         input_is_first_(attrs.has("folded_input")),
-        output_is_first_(attrs.has("folded_output")) {}
+        output_is_first_(attrs.has("folded_output")),
+        caches_(!attrs.flag("once")),
+        trains_weight_(attrs.flag("trains_weight")),
+        fix_gamma_(attrs.flag("fix_gamma")),
+        eps_(attrs.number("eps", 0)) {}
 
   Shape prepare(const std::vector<Shape>& in) override {
     const Shape kernel = attrs_.list("kernel");
@@ -76,9 +82,7 @@ class Convolution : public Layer {
     if (output_is_first_) std::rotate(out.begin() + 1, out.end() - 1, out.end());
     return out;
   }
-  bool keeps_input(size_t i) const override {
-    return i == 1 || (i == 0 && attrs_.flag("trains_weight"));
-  }
+  bool keeps_input(size_t i) const override { return i == 1 || (i == 0 && trains_weight_); }
   bool keeps_output() const override { return bool(bounds_); }
   void set_producer(Operation& producer, bool is_only_reader) override {
     auto* norm = dynamic_cast<Normalizer*>(&producer);
@@ -92,8 +96,8 @@ class Convolution : public Layer {
   const char* reason() const override { return reason_; }
 
   void forward(const Tensors& in, const Tensor& out) override {
-    dtype_ = attrs_.number("folded_input", in[0].dtype);
-    result_dtype_ = attrs_.number("folded_output", out.dtype);
+    dtype_ = input_is_first_ ? attrs_.number("folded_input") : in[0].dtype;
+    result_dtype_ = output_is_first_ ? attrs_.number("folded_output") : out.dtype;
     std::vector<float> bias, scale;
     if (has_bias_) bias = rounded_bias(in[2], result_dtype_);
     if (has_norm_) fold_norm(&in[2 + has_bias_], bias, scale);
@@ -141,15 +145,22 @@ class Convolution : public Layer {
   }
 
  private:
-  // Asks the cost model for this pass's kernel, and records the answer for `amp.explain`.
+  // Asks the cost model for this pass's kernel, and records the answer for `amp.explain`. A graph
+  // with static memory runs this layer many times, so the answer is kept.
   Convolver& choose(ConvPass pass) {
-    const Layouts layouts = transposed_ ? Layouts{output_is_first_, input_is_first_}
-                                        : Layouts{input_is_first_, output_is_first_};
-    const KernelChoice choice = choose_kernel(shape_, pass, layouts, dtype_, purpose());
-    std::unique_ptr<Convolver>& convolver = convolvers_[choice.kernel];
-    if (!convolver) convolver = make_convolver(choice.kernel, shape_, dtype_, purpose());
-    kernel_ = convolver->name(), reason_ = choice.reason;
-    return *convolver;
+    if (const i64 threads = thread_count(); std::exchange(chosen_for_, threads) != threads)
+      choices_ = {}, convolvers_.clear(), packed_by_ = nullptr;
+    Choice& choice = choices_[int(pass)];
+    if (!choice.convolver) {
+      const Layouts layouts = transposed_ ? Layouts{output_is_first_, input_is_first_}
+                                          : Layouts{input_is_first_, output_is_first_};
+      const auto [kernel, reason] = choose_kernel(shape_, pass, layouts, dtype_, purpose());
+      std::unique_ptr<Convolver>& convolver = convolvers_[kernel];
+      if (!convolver) convolver = make_convolver(kernel, shape_, dtype_, purpose());
+      choice = {convolver.get(), reason};
+    }
+    kernel_ = choice.convolver->name(), reason_ = choice.reason;
+    return *choice.convolver;
   }
 
   // The input as `convolver` needs it. A deferred BatchNorm runs now, unless the kernel applies it.
@@ -173,7 +184,7 @@ class Convolution : public Layer {
   Tensor pack(const Convolver& convolver, const Tensor& weight,
               const std::vector<float>& scale) const {
     const auto make = [&] { return convolver.pack(has_norm_ ? scaled(weight, scale) : weight); };
-    if (attrs_.flag("once")) return make();
+    if (!caches_) return make();
     const std::string variant =
         describe({dtype_}) +
         std::string(reinterpret_cast<const char*>(scale.data()), scale.size() * sizeof(float));
@@ -203,8 +214,6 @@ class Convolution : public Layer {
   void fold_norm(const Tensor* norm, std::vector<float>& bias, std::vector<float>& scale) const {
     const i64 channels = norm[0].size();
     bias.resize(channels), scale.resize(channels);
-    const bool fix_gamma = attrs_.flag("fix_gamma");
-    const float eps = attrs_.number("eps");
     for (i64 at = 0; at < channels; at += kChunk) {
       float buffers[4][kChunk];
       const i64 n = std::min(kChunk, channels - at);
@@ -212,7 +221,7 @@ class Convolution : public Layer {
       for_lanes(n, [=, gamma = values(0), beta = values(1), mean = values(2), variance = values(3),
                     scale = &scale[at], bias = &bias[at]](i64 c, i64 m) {
         const Vec factor =
-            (fix_gamma ? splat(1) : load(gamma + c, m)) / sqrt(load(variance + c, m) + eps);
+            (fix_gamma_ ? splat(1) : load(gamma + c, m)) / sqrt(load(variance + c, m) + eps_);
         store(scale + c, factor, m);
         store(bias + c, (load(bias + c, m) - load(mean + c, m)) * factor + load(beta + c, m), m);
       });
@@ -222,9 +231,17 @@ class Convolution : public Layer {
   const Attrs& attrs_;
   Bounds bounds_;
   bool transposed_, has_bias_, has_norm_, input_is_first_, output_is_first_;
+  bool caches_, trains_weight_, fix_gamma_;
+  float eps_;
   ConvShape shape_;
   int dtype_ = kF32, result_dtype_ = kF32;
   std::map<ConvKernel, std::unique_ptr<Convolver>> convolvers_;
+  struct Choice {
+    Convolver* convolver;
+    const char* reason;
+  };
+  std::array<Choice, 3> choices_{};  // for each ConvPass
+  i64 chosen_for_ = 0;               // the thread count for which the kernels were chosen
   Normalizer *norm_before_ = nullptr, *norm_after_ = nullptr;
   Tensor packed_;
   const Convolver* packed_by_ = nullptr;

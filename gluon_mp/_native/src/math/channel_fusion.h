@@ -18,12 +18,11 @@ struct ChannelMap {
   Bounds bounds;
 };
 
-// Some channels of some pixels of a channels-last tensor. Strides and offsets are in elements.
+// Some channels of some pixels of a channels-last tensor. The stride and offset are in elements.
 struct PixelBlock {
   i64 offset;
   i64 channel, channels;  // the first is a multiple of kPairLanes
   i64 pixels, pixel_stride;
-  i64 lines = 1, line_stride = 0;
 };
 
 // Two sums for each channel of a tensor, which the kernel that writes the tensor collects block by
@@ -39,30 +38,26 @@ class ChannelSums {
 
   ChannelSums(const Tensor& tensor, const Tensor& also_read, Summer summer);
 
-  // A kernel calls this before it writes `pixels` pixels of `out`, in slots of at most
-  // `slot_pixels`. If it returns true, the kernel must `add` each channel of each slot once.
-  bool start(const Tensor& out, i64 pixels, i64 slots, i64 slot_pixels);
+  // A kernel calls this before it writes the whole of `out`, in slots of at most `slot_pixels`. If
+  // it returns true, the kernel must `add` each channel of each slot once.
+  bool start(const Tensor& out, i64 slots, i64 slot_pixels);
   void add(i64 slot, const PixelBlock& block) const {
     float* sums = slots_.as() + 2 * slot * padded_ + block.channel;
     summer_(block, sums, sums + padded_);
   }
-  // The sums, if kernels have covered the tensor exactly once.
-  std::optional<Totals> totals();
+  // The sums, if a kernel has collected them.
+  std::optional<Totals> totals() const;
 
   // Another tensor of the same shape that `add` reads, for the kernel to prefetch; or none.
   const Tensor also_read;
 
  private:
-  void add_slots();
-
   // Not a Tensor: a second reference would keep the next layer from overwriting it in place.
   const void* const data_;
   const int dtype_;
   const i64 channels_, padded_;
-  i64 missing_pixels_;
   Summer summer_;
   Tensor slots_;
-  std::vector<double> totals_;
 };
 
 }  // namespace gmp

@@ -25,9 +25,16 @@ class ChannelRows {
   template <class F>
   std::vector<float> repeat(F&& value) const {
     std::vector<float> row(padded_);
-    for (i64 c = 0; c < channels_; ++c) {
-      const float each = value(c);
-      for (i64 at = c; at < length_; at += channels_) row[paired<T>(at)] = each;
+    for (i64 c = 0; c < channels_; ++c) row[c] = value(c);
+    for (i64 done = channels_; channels_ && done < length_; done *= 2)
+      std::copy_n(row.begin(), done, row.begin() + done);
+    // The elements that go to the first vector of a Pair, and those that go to the second.
+    Ints sources[2] = {};
+    for (int i = 0; i < kPairLanes; ++i) sources[paired<T>(i) / kLanes][paired<T>(i) % kLanes] = i;
+    for (i64 at = 0; at < padded_; at += kPairLanes) {
+      const Pair v = load_pair(&row[at]);
+      store(&row[at],
+            Pair{__builtin_shuffle(v.a, v.b, sources[0]), __builtin_shuffle(v.a, v.b, sources[1])});
     }
     return row;
   }

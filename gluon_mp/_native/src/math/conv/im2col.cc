@@ -122,7 +122,7 @@ class Im2colConvolver : public Convolver {
   void forward(const Tensor& x, const Tensor& packed, const Tensor& y,
                const Epilogue& epilogue) const override {
     if (uses_winograd(y) && keeps_result(winograd(s_, x, packed, y, epilogue), y, epilogue)) return;
-    if (s_.is_depthwise()) return depthwise(Windows::forward(s_), x, map(), packed, y, epilogue);
+    if (s_.is_depthwise()) return depthwise({Windows::forward(s_)}, x, map(), packed, y, epilogue);
     for (const Windows& windows : Windows::forward(s_).without_padding())
       gemm({s_.groups, windows.count(), s_.group_out(), windows.terms(s_.group_in())},
            input_of(windows, x),
@@ -137,25 +137,22 @@ class Im2colConvolver : public Convolver {
     if (uses_winograd(dx) &&
         keeps_result(winograd(reversed(), dy, flipped(packed), dx, epilogue), dx, epilogue))
       return;
-    const std::vector<Windows> phases = Windows::backward(s_);
+    std::vector<Windows> phases = Windows::backward(s_);
     // If the stride exceeds the kernel size, some input pixels affect no output. Their gradient is
     // zero, so clear dx and skip those phases.
     const auto is_unreached = [](const Windows& phase) { return phase.taps.empty(); };
     const bool is_plain = !epilogue.bias && !epilogue.bounds;
     if (is_plain && !epilogue.addend && std::any_of(phases.begin(), phases.end(), is_unreached))
       clear(dx);
-    const bool skips = is_plain && (!epilogue.addend || epilogue.addend.data == dx.data);
-    for (const Windows& phase : phases) {
-      if (skips && is_unreached(phase)) continue;
-      if (s_.is_depthwise())
-        depthwise(phase, dy, nullptr, packed, dx, epilogue);
-      else
-        for (const Windows& part : phase.without_padding())
-          gemm({s_.groups, part.count(), s_.group_in(), part.terms(s_.group_out())},
-               windows_of(part, dy, s_.group_out()),
-               is_matrix() ? matrix(packed) : by_tap_and_output(part, packed),
-               scatter(part, dx, s_.group_in(), epilogue), epilogue, arithmetic_);
-    }
+    if (is_plain && (!epilogue.addend || epilogue.addend.data == dx.data))
+      phases.erase(std::remove_if(phases.begin(), phases.end(), is_unreached), phases.end());
+    if (s_.is_depthwise()) return depthwise(phases, dy, nullptr, packed, dx, epilogue);
+    for (const Windows& phase : phases)
+      for (const Windows& part : phase.without_padding())
+        gemm({s_.groups, part.count(), s_.group_in(), part.terms(s_.group_out())},
+             windows_of(part, dy, s_.group_out()),
+             is_matrix() ? matrix(packed) : by_tap_and_output(part, packed),
+             scatter(part, dx, s_.group_in(), epilogue), epilogue, arithmetic_);
   }
 
   void backward_weight(const Tensor& x, const Tensor& dy, const Destination& dw) const override {

@@ -83,8 +83,9 @@ struct Windows {
 // have the layout [in / groups][kernel][out], with output channels contiguous. A weight's rows may
 // be padded.
 
-// `map` is applied to `in` or to x as it is read, unless it is null.
-void depthwise(const Windows& windows, const Tensor& in, const ChannelMap* map,
+// `phases` is a forward pass, or phases of a backward pass. `map` is applied to `in` or to x as it
+// is read, unless it is null.
+void depthwise(const std::vector<Windows>& phases, const Tensor& in, const ChannelMap* map,
                const Tensor& weight, const Tensor& out, const Epilogue& epilogue);
 void depthwise_weight_gradient(const Windows& windows, const Tensor& x, const ChannelMap* map,
                                const Tensor& dy, const Tensor& dw);

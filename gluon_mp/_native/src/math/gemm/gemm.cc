@@ -106,7 +106,7 @@ class Product {
         stride_(padded_stride(is_single_step_ ? std::min(kStrip, split_.columns) : split_.columns)),
         partial_sums_(split_.rows * stride_, partial_ ? split_.tasks() : 0),
         merges_(split_.k_splits, split_.blocks()),
-        channel_sums_(c.sums && c.sums->start(c.tensor, shape.m, split_.row_blocks(), split_.rows)
+        channel_sums_(c.sums && c.sums->start(c.tensor, split_.row_blocks(), split_.rows)
                           ? c.sums
                           : nullptr) {}
 
@@ -152,7 +152,8 @@ class Product {
     float* const memory = thread_memory(packed + (partial_ ? 0 : split_.rows * stride_ + 16));
     Arithmetic arithmetic(split_.size(), memory);
     LocatedBlock a{a_}, b{b_}, c{c_}, next_c{c_};
-    PrefetchList next_block, ahead;
+    thread_local PrefetchList lists[2];  // reused, since growing them would slow a short task
+    auto& [next_block, ahead] = lists;
     std::optional<Step> next = split_.step(task);
     a.locate(left_of(*next)), b.locate(right_of(*next, 0));
     for (;;) {
