@@ -2,6 +2,7 @@
 
 import csv
 import ctypes
+import os
 import shutil
 import subprocess
 from typing import NamedTuple
@@ -69,6 +70,8 @@ def _driver_problems() -> list[str]:
         return []
     remedy = "Update the driver"
     if supported[0] == major.value:  # CUDA's other libraries run on any driver of that series
+        if os.environ.get("MXNET_USE_FUSION") == "0":
+            return []
         remedy += ", or set MXNET_USE_FUSION=0"
     return [
         f"The driver supports CUDA {supported[0]}.{supported[1]}, but MXNet compiles its fused "

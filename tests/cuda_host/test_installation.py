@@ -34,7 +34,10 @@ def test_info_asks_for_the_driver_that_fused_kernels_need(monkeypatch, capsys, d
     assert len(notes) == (not works)
     if not works:
         assert all(x in notes[0] for x in ("supports CUDA 11.2", "CUDA 11.8", "MXNET_USE_FUSION=0"))
-        assert python("-c", FUSE, MXNET_USE_FUSION="0").returncode == 0
+        monkeypatch.setenv("MXNET_USE_FUSION", "0")
+        assert python("-c", FUSE).returncode == 0
+        main(["info"])
+        assert "note" not in capsys.readouterr().out
 
 
 def test_horovods_build_can_import_mxnet_under_the_manuals_command(tmp_path):
