@@ -46,7 +46,7 @@ def build(mxnet, folder):
     script.write_text("".join(f"{v} {{ {'; '.join(names)}; }};\n" for v, names in versions.items()))
     lines = ["#include <stdlib.h>", "void stand_in_log(const char*, ...);"]
     defaults.write_text("\n".join(lines + [default_definition(name) for name, _ in functions]))
-    flags = ["-O1", "-Wall", "-mf16c", "-fPIC", "-shared", f"-I{INCLUDE}"]
+    flags = ["-O2", "-Wall", "-mf16c", "-fPIC", "-shared", f"-I{INCLUDE}"]
     sources = [*sorted(HERE.glob("stand_in/*.cc")), "-x", "c", defaults]
     command = [*COMPILER, *flags, f"-Wl,--version-script={script}", *sources, "-o", library]
     subprocess.run(command, check=True)

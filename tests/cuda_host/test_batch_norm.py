@@ -13,7 +13,17 @@ from mxnet.gluon import nn
 
 from gluon_mp import amp
 from gluon_mp._native.cudnn import self_check
-from tests.support import Model, error, exact, floats, half, initialize, sequence
+from tests.support import (
+    Model,
+    assert_close,
+    error,
+    exact,
+    floats,
+    half,
+    initialize,
+    sequence,
+    step,
+)
 
 FORMS = {
     "none": lambda F, x, z, norm: half(F, norm(half(F, x))),
@@ -80,6 +90,48 @@ def test_a_fixed_gamma_is_one():
     expected = gradients_of_two_passes("relu", mx.cpu(), "write", scale=False)
     actual = gradients_of_two_passes("relu", mx.gpu(), "write", scale=False)
     assert all(error(actual[name], expected[name]) < 0.001 for name in ("output", "input 0"))
+
+
+@pytest.mark.parametrize("flags", [{}, {"static_alloc": True, "static_shape": True}])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_with_fixed_statistics_it_agrees_with_float32_on_the_cpu(log, is_frozen, flags):
+    """In inference, and in the frozen part of a model whose other part trains."""
+    frozen, trained = nn.BatchNorm(3, epsilon=0.1, use_global_stats=is_frozen), nn.BatchNorm(3)
+    net = Model(lambda F, x, a, b: half(F, b(half(F, a(half(F, x))))), frozen, trained)
+    x = exact((3, 5, 6, 12)) * 2 + 1
+    initialize(net, x)
+    frozen.collect_params().setattr("grad_req", "null")
+
+    def run():
+        if is_frozen:
+            found = step(net, [x], input_gradients=False)
+            return {name: y for name, y in found.items() if name != trained.running_var.name}
+        return {"output": floats(net(x)), "mean": floats(frozen.running_mean.data())}
+
+    expected = run()
+    amp.init("float16", layout_optimization=True, loss_scale=1, guard=False)
+    net.collect_params().reset_ctx(mx.gpu())
+    net.hybridize(**flags)
+    x = x.as_in_context(mx.gpu()).astype("float16")
+    with mx.gpu():
+        run()
+        log.take()
+        assert_close(run(), expected, "float16")
+    assert len(log.take().having("Inference NHWC")) == (1 if is_frozen else 2)
+
+
+@pytest.mark.parametrize("fault", ["declines", "output"])
+def test_a_faulty_cudnn_leaves_inference_to_stocks_batch_norm(log, monkeypatch, fault):
+    monkeypatch.setenv("CUDA_STAND_IN_FAULT", fault)
+    amp.init("float16", layout_optimization=True, guard=False)
+    net = sequence(nn.Conv2D(8, 3, activation="relu"), nn.BatchNorm(), nn.Conv2D(8, 1), nn.Dense(2))
+    net.initialize(ctx=mx.gpu())
+    net.hybridize()
+    with pytest.warns(UserWarning, match="channels-first.*(NOT_SUPPORTED|output differs)"):
+        net(nd.ones((2, 8, 6, 6), mx.gpu()))
+    log.take()
+    net(nd.ones((2, 8, 6, 6), mx.gpu()))
+    assert [line.split()[-1] for line in log.take().having("BatchNorm")] == ["NCHW"]
 
 
 def residual_net():

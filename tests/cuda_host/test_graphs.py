@@ -15,10 +15,14 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 INFINITY = float("inf")
 
 
-def resnet_50():
-    net = vision.resnet50_v1()
+def resnet_50(version=1):
+    net = vision.get_resnet(version, 50)
     net.initialize(mx.init.Zero(), mx.gpu())
     return net
+
+
+def resnet_50_v2():
+    return resnet_50(version=2)
 
 
 def fcn():
@@ -35,7 +39,8 @@ def second_pass(log, net, training):
 
 
 @pytest.mark.parametrize(
-    "build, count, last, transposed", [(resnet_50, 53, 53, 1), (fcn, 59, 57, 3)]
+    "build, count, last, transposed",
+    [(resnet_50, 53, 53, 1), (resnet_50_v2, 53, 53, 1), (fcn, 59, 57, 3)],
 )
 def test_the_convolutions_are_channels_last(log, capfd, build, count, last, transposed):
     """FCN's other two convolutions produce its outputs, so they run in float32."""
@@ -50,8 +55,11 @@ def test_the_convolutions_are_channels_last(log, capfd, build, count, last, tran
         weights = last - len(convolutions.having("NHWC float16 1x1")) if training else 0
         transposes = [line for line in calls if "transpose" in line.lower()]
         assert len(transposes) - weights == transposed
+        # Version 2 normalizes its float32 input, and has 17 BatchNorms after no convolution.
+        stocks, unfolded = (1, 17) if build is resnet_50_v2 else (0, 0)
         norms = calls.having("BatchNorm")
-        assert len(norms) == len(norms.having("TrainingEx")) == (last if training else 0)
+        ours = norms.having("TrainingEx" if training else "Inference NHWC")
+        assert len(norms) - len(ours) == stocks and (training or len(ours) == unfolded)
     assert "Disabling fusion" not in capfd.readouterr().err
 
 
@@ -68,6 +76,32 @@ def test_inference_prepares_the_weights_once_for_each_change(log):
         net(nd.ones((2, 3, 32, 32), mx.gpu()))
         counts.append(len(log.take()))
     assert counts[0] > counts[1] == len(steady)
+
+
+def test_eager_models_that_share_a_graph_may_have_other_weights(log):
+    amp.init("float16", layout_optimization=True, guard=False)
+    for channels in (3, 8):
+        net = sequence(nn.Conv2D(8, 3), nn.BatchNorm(), nn.Conv2D(8, 3), nn.Dense(2))
+        net.initialize(ctx=mx.gpu())
+        for _ in range(2):  # the first call infers the weights' shapes, layer by layer
+            log.take()
+            with autograd.record():
+                net(nd.ones((2, channels, 6, 6), mx.gpu())).wait_to_read()
+        assert log.take().having("TrainingEx")
+
+
+def test_gradients_in_inference_do_not_come_from_cudnn(log, hybrid):
+    """Its backward pass always uses the batch's statistics. tests/gpu has the numbers."""
+    amp.init("float16", layout_optimization=True, guard=False)
+    layers = nn.BatchNorm(), nn.Conv2D(8, 1, activation="relu"), nn.BatchNorm(), nn.Dense(2)
+    net = sequence(*layers)
+    net.initialize(ctx=mx.gpu())
+    net.hybridize(hybrid)
+    with autograd.record(train_mode=False):
+        y = net(nd.ones((2, 8, 4, 4), mx.gpu()))
+    y.backward(train_mode=False)
+    calls = log.take()
+    assert calls.having(" kernel ", "BatchNormalizationBackward") and not calls.having("cudnnBatch")
 
 
 def run_between_layers(log, function, hybrid=False):

@@ -19,7 +19,7 @@ import gluon_mp  # noqa: F401
 
 # isort: split
 import mxnet as mx
-from mxnet import nd
+from mxnet import autograd, nd
 from mxnet.base import _LIB
 
 from gluon_mp._compiler.backends.gpu.kernels import measure
@@ -64,6 +64,9 @@ class Device:
     def __init__(self, count=2):
         self.count, self.is_watching = count, False
         self.symbols, self.emulations = {}, {}
+        #: If false, graphs hold float32 wherever they ask for float16. They must then give stock's
+        #: results almost exactly, which shows a wrong rewrite that rounding errors would hide.
+        self.rounds = True
         #: Counts the operators in the graphs that it has run, by name.
         self.in_graphs = Counter()
 
@@ -138,9 +141,9 @@ class Device:
                 return original(handle, count, handles, *rest)
             symbol, flags = self.symbols[handle.value]
             described = tuple((dtype_of(x), x.shape) for x in inputs)
-        key = id(symbol), described
+        key = id(symbol), described, self.rounds, autograd.is_training()
         if key not in self.emulations:
-            self.emulations[key] = *_emulation(symbol, flags, described), symbol
+            self.emulations[key] = *_emulation(symbol, flags, described, self.rounds), symbol
         cached_op, ops, _ = self.emulations[key]
         self.in_graphs.update(ops)
         return original(cached_op.handle, count, handles, *rest)
@@ -160,27 +163,38 @@ def _with_stock_batch_norms(document):
             entries.append({**entry, "inputs": inputs})
         else:
             x, *vectors = inputs[:5]
-            fused, settings = entry["attrs"].pop("fused"), entry["attrs"]
+            variant, settings = entry["attrs"].pop("variant"), entry["attrs"]
+            settings["use_global_stats"] = str(variant == library.INFERENCE)
             x = add("Cast", x, dtype="float32")
             y = add("BatchNorm", x, *vectors, axis="3", fix_gamma="False", **settings)
-            if fused == library.ADD_RELU:
+            if variant == library.ADD_RELU:
                 y = add("elemwise_add", y, add("Cast", inputs[5], dtype="float32"))
-            add("Cast", y if fused == library.NONE else add("relu", y), dtype="float16")
+            has_relu = variant in (library.RELU, library.ADD_RELU)
+            add("Cast", add("relu", y) if has_relu else y, dtype="float16")
         new[index] = len(entries) - 1
     return symbols.load(entries, [[new[i], slot, 0] for i, slot, *_ in document["heads"]])
 
 
-def _emulation(symbol, flags, described):
+def _in_float32(text):
+    return text.replace('"dtype": "float16"', '"dtype": "float32"')
+
+
+def _emulation(symbol, flags, described, rounds):
     """Returns a CachedOp with which a CPU can run `symbol`, and the names of its operators."""
     names, document = symbol.list_inputs(), json.loads(symbol.tojson(remove_amp_cast=False))
     sources = {name: Source(*each, Role.INPUT) for name, each in zip(names, described, strict=True)}
-    graph, _ = symbols.read(_with_stock_batch_norms(document), sources)
+    text = _with_stock_batch_norms(document).tojson(remove_amp_cast=False)
+    graph, _ = symbols.read_document(json.loads(text if rounds else _in_float32(text)), sources)
     measures = measure(graph)
 
     def cast(value, dtype):
         return derive("Cast", [value]).node.replace(attrs={"dtype": dtype}).results[0]
 
     def rule(node, inputs):
+        if node.op == "BatchNorm" and not (autograd.is_training() or node.attr("use_global_stats")):
+            # cuDNN's gradient is wrong in this mode, and a CPU's is right. So this one gives zeros.
+            y, *statistics = node.replace(inputs=inputs).results
+            return [derive("BlockGrad", [y]), *statistics]
         if node.op not in WIDE or measures[node.inputs[0]][0] != "float16":
             return None
         results = node.replace(inputs=[cast(value, "float32") for value in inputs]).results

@@ -232,9 +232,9 @@ def test_the_verifier_enforces_the_table(monkeypatch):
 
 
 def test_a_limit_that_the_model_itself_breaks_is_reported():
-    layers = conv(layout="NHWC", in_channels=8, activation="relu"), nn.BatchNorm(axis=3)
-    assert "65,535" in str(explained(*layers, shape=(128, 56, 56, 8), training=False)[0])
-    assert "65,535" not in str(explained(*layers, shape=(2, 56, 56, 8), training=False)[0])
+    layers = nn.Dense(8, flatten=False), nn.BatchNorm(axis=2)
+    assert "65,535" in str(explained(*layers, shape=(128, 1000, 8), training=False)[0])
+    assert "65,535" not in str(explained(*layers, shape=(2, 1000, 8), training=False)[0])
 
 
 def test_a_plan_has_no_times_and_follows_the_settings():

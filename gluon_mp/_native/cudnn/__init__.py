@@ -1,1 +1,1 @@
-"""A channels-last BatchNorm for training on GPUs, as an extension operator that calls cuDNN."""
+"""A channels-last BatchNorm for GPUs, as an extension operator that calls cuDNN."""

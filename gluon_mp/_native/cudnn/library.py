@@ -10,10 +10,12 @@ from ..._mxnet.registry import load_operators
 from ..loader import once
 
 #: Takes float16 NHWC data, gamma, beta, the running mean and variance, and with `ADD_RELU` a
-#: residual. Its attributes are `eps`, `momentum` and `fused`. Its second output is private.
+#: residual. Its attributes are `eps`, `momentum` and `variant`. Its second output is private.
 OPERATOR = "_gluon_mp_cudnn_batch_norm"
-#: The values of `fused`, for norm(x), relu(norm(x)) and relu(norm(x) + residual).
+#: The values of `variant`, for norm(x), relu(norm(x)) and relu(norm(x) + residual).
 NONE, RELU, ADD_RELU = "none", "relu", "add_relu"
+#: The value of `variant` for norm(x) with the running statistics. It has no backward pass.
+INFERENCE = "inference"
 PATH = Path(__file__).with_name("libbatch_norm.so")
 
 

@@ -1,6 +1,6 @@
 // cuDNN's BatchNorm, computed on the host, with the argument checks that its documentation lists.
 //
-// CUDA_STAND_IN_FAULT makes the `Ex` functions misbehave:
+// CUDA_STAND_IN_FAULT makes the calls on NHWC data misbehave:
 //
 //   declines        they return CUDNN_STATUS_NOT_SUPPORTED
 //   declines_large  the backward pass does so for batches of over 16
@@ -59,7 +59,7 @@ struct Statistics {
 
   Statistics(Tensor t, Floats x, double epsilon) {
     mean = means(t, [&](size_t i, size_t) { return x[i]; });
-    variance = means(t, [&](size_t i, size_t c) { return std::pow(x[i] - mean[c], 2); });
+    variance = means(t, [&](size_t i, size_t c) { return (x[i] - mean[c]) * (x[i] - mean[c]); });
     for (const double v : variance) inverse_deviation.push_back(1 / std::sqrt(v + epsilon));
   }
 
@@ -144,9 +144,29 @@ cudnnStatus_t cudnnDeriveBNTensorDescriptor(Tensor derived, Tensor x, cudnnBatch
   return *derived = {false, 0, {1, x->sizes[1], 1, 1}}, CUDNN_STATUS_SUCCESS;
 }
 
-int cudnnBatchNormalizationForwardInference(void*, int, void*, void*, Tensor x) {
-  stand_in_log("cudnnBatchNormalizationForwardInference");
-  return x->sizes[0] > 65535 ? kNotSupported : 0;
+cudnnStatus_t cudnnBatchNormalizationForwardInference(cudnnHandle_t handle, cudnnBatchNormMode_t,
+                                                      const void* weight, const void* old_weight,
+                                                      Tensor t, const void* x, Tensor y_descriptor,
+                                                      void* y, Tensor vectors, const void* gamma,
+                                                      const void* beta, const void* mean,
+                                                      const void* variance, double epsilon) {
+  // Stock MXNet always describes its data as NCHW, so only gluon_mp's calls get the faults.
+  const bool is_ours = t->is_channels_last;
+  stand_in_log("cudnnBatchNormalizationForwardInference %s", is_ours ? "NHWC" : "NCHW");
+  if (handle->device != current_device || !is_same(t, y_descriptor) ||
+      vectors->sizes[1] != t->sizes[1])
+    return kBadParameter;
+  if (t->sizes[0] > 65535 || (is_ours && has_fault("declines"))) return kNotSupported;
+  if (is_float64(t)) return CUDNN_STATUS_SUCCESS;
+  const double factor = scalar(weight) * (is_ours && has_fault("output") ? 1.1 : 1);
+  std::vector<float> scales(t->sizes[1]);
+  for (size_t c = 0; c < scales.size(); ++c)
+    scales[c] = vector(gamma)[c] / std::sqrt(vector(variance)[c] + epsilon);
+  for_each(t, [&](size_t i, size_t c) {
+    const float value = (values(t, x)[i] - vector(mean)[c]) * scales[c] + vector(beta)[c];
+    blend(values(t, y), i, value, factor, scalar(old_weight));
+  });
+  return CUDNN_STATUS_SUCCESS;
 }
 
 int cudnnBatchNormalizationForwardTraining(void*, int, void*, void*, Tensor t, const void* x,

@@ -7,7 +7,7 @@
 //   CUDA_STAND_IN_GPUS    the number of GPUs (default 2)
 //   CUDA_STAND_IN_DRIVER  the newest CUDA that the driver supports (default 12020, for 12.2)
 //   CUDA_STAND_IN_CUDNN   cuDNN's version (default 8906)
-//   CUDA_STAND_IN_FAULT   a fault to inject into cuDNN's `Ex` functions; see batch_norm.cc
+//   CUDA_STAND_IN_FAULT   a fault to inject into cuDNN's NHWC BatchNorm; see batch_norm.cc
 #pragma once
 
 #include <immintrin.h>

@@ -17,7 +17,7 @@ def _planning(target: Target, uses_cudnn: bool = False) -> Iterator[Pass]:
     training, policy = target.training, target.setting.policy
 
     def supports(node: Node) -> bool:
-        is_ours = uses_cudnn and cudnn_batch_norm.can_run(node)
+        is_ours = uses_cudnn and cudnn_batch_norm.can_run(node, training)
         return is_ours or kernels.supports_channels_last(node, training)
 
     if not target.is_exported:  # whoever loads an exported graph may train it
@@ -29,7 +29,7 @@ def _planning(target: Target, uses_cudnn: bool = False) -> Iterator[Pass]:
     yield partial(fall_back_to_float32, supports=lambda node: node.definition.gpu)
     yield kernels.skip_rounding_before_fallback
     if uses_cudnn:
-        yield from cudnn_batch_norm.PASSES
+        yield from cudnn_batch_norm.passes(training)
     yield kernels.pool_before_relu
     yield lower_casts
 
@@ -57,5 +57,4 @@ def with_cudnn(target: Target) -> Target:
     A graph with that operator may run only after `_native/cudnn/self_check.py` has approved it.
     """
     policy = target.setting.policy
-    applies = target.training and policy and policy.channels_last
-    return replace(target, backend=_WITH_CUDNN) if applies else target
+    return replace(target, backend=_WITH_CUDNN) if policy and policy.channels_last else target

@@ -24,11 +24,14 @@ def _derive(op: str, inputs: list[Value], **attrs: Any) -> Value:
     return derive(op, inputs, **attrs)
 
 
-def fold_batch_norms(graph: Graph, training: bool) -> Graph:
-    """Folds in inference, and in training where `use_global_stats` freezes the statistics."""
+def has_fixed_statistics(norm: Node, training: bool) -> bool:
+    """Whether a BatchNorm normalizes with its running statistics, and not with the batch's."""
+    return not training or bool(norm.attr("use_global_stats"))
 
+
+def fold_batch_norms(graph: Graph, training: bool) -> Graph:
     def is_fixed(norm: Node) -> bool:
-        return len(norm.types) == 1 and (not training or bool(norm.attr("use_global_stats")))
+        return len(norm.types) == 1 and has_fixed_statistics(norm, training)
 
     convolution = Stock("Convolution Deconvolution", when=lambda node: Value(node).is_half)
     graph = fusion(convolution, Stock("BatchNorm", when=is_fixed))(_fold)(graph)

@@ -30,6 +30,7 @@ GMP_CONSTANT(cudnnDataType_t, CUDNN_DATA_HALF, 2);
 GMP_CONSTANT(cudnnTensorFormat_t, CUDNN_TENSOR_NHWC, 1);
 GMP_CONSTANT(cudnnActivationMode_t, CUDNN_ACTIVATION_RELU, 1);
 GMP_CONSTANT(cudnnNanPropagation_t, CUDNN_PROPAGATE_NAN, 1);
+GMP_CONSTANT(cudnnBatchNormMode_t, CUDNN_BATCHNORM_SPATIAL, 1);
 GMP_CONSTANT(cudnnBatchNormMode_t, CUDNN_BATCHNORM_SPATIAL_PERSISTENT, 2);
 GMP_CONSTANT(cudnnBatchNormOps_t, CUDNN_BATCHNORM_OPS_BN, 0);
 GMP_CONSTANT(cudnnBatchNormOps_t, CUDNN_BATCHNORM_OPS_BN_ACTIVATION, 1);
@@ -55,6 +56,12 @@ cudnnStatus_t cudnnCreateActivationDescriptor(cudnnActivationDescriptor_t*);
 cudnnStatus_t cudnnDestroyActivationDescriptor(cudnnActivationDescriptor_t);
 cudnnStatus_t cudnnSetActivationDescriptor(cudnnActivationDescriptor_t, cudnnActivationMode_t,
                                            cudnnNanPropagation_t, double ceiling);
+
+cudnnStatus_t cudnnBatchNormalizationForwardInference(
+    cudnnHandle_t, cudnnBatchNormMode_t, const void* result_weight, const void* old_weight,
+    cudnnTensorDescriptor_t x_descriptor, const void* x, cudnnTensorDescriptor_t y_descriptor,
+    void* y, cudnnTensorDescriptor_t vectors, const void* gamma, const void* beta,
+    const void* running_mean, const void* running_variance, double epsilon);
 
 cudnnStatus_t cudnnGetBatchNormalizationTrainingExReserveSpaceSize(
     cudnnHandle_t, cudnnBatchNormMode_t, cudnnBatchNormOps_t, cudnnActivationDescriptor_t,

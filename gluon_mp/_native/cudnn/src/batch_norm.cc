@@ -41,7 +41,7 @@ void check(cudnnStatus_t status, const char* function) {
 // Calls a cuDNN function, and throws if it fails.
 #define GMP_CUDNN(name, ...) check(GMP_FIND(name)(__VA_ARGS__), #name)
 
-// cuDNN picks its fast NHWC kernel only in this mode. MXNet's own BatchNorm uses it too.
+// In training, cuDNN picks its fast NHWC kernel only in this mode. Stock BatchNorm uses it too.
 constexpr cudnnBatchNormMode_t kMode = CUDNN_BATCHNORM_SPATIAL_PERSISTENT;
 // cuDNN computes output = a * result + b * output. With these for a and b, it overwrites.
 constexpr float kOne = 1, kZero = 0;
@@ -149,7 +149,8 @@ size_t saved_size(const BatchNorm& layer) {
   const std::lock_guard<std::mutex> lock(query_mutex);
   size_t reserve_bytes = 0;
   try {
-    if (query_handle) reserve_bytes = Descriptors(layer).reserve_bytes(query_handle);
+    if (query_handle && layer.is_training)
+      reserve_bytes = Descriptors(layer).reserve_bytes(query_handle);
   } catch (const std::runtime_error&) {
     // Shape inference must succeed even where cuDNN declines. `forward` then reports the error.
   }
@@ -160,6 +161,10 @@ void forward(const BatchNorm& layer, const Device& device, const Operands& in, v
              Saved saved) {
   const cudnnHandle_t handle = handle_for(device);
   const Descriptors d(layer);
+  if (!layer.is_training)
+    return GMP_CUDNN(cudnnBatchNormalizationForwardInference, handle, CUDNN_BATCHNORM_SPATIAL,
+                     &kOne, &kZero, d.data, in.x, d.data, y, d.vectors, in.gamma, in.beta,
+                     in.running_mean, in.running_variance, layer.epsilon);
   const SavedParts parts(layer, saved, d.reserve_bytes(handle));
   size_t bytes = 0;
   GMP_CUDNN(cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize, handle, kMode, d.ops, d.data,

@@ -1,5 +1,5 @@
-// Training-mode BatchNorm on float16 NHWC data, optionally fused with a residual add and a ReLU,
-// through cuDNN's `Ex` functions. Every failure is a std::runtime_error.
+// BatchNorm on float16 NHWC data, through cuDNN. In training it can be fused with a residual add
+// and a ReLU. Every failure is a std::runtime_error.
 #pragma once
 
 #include <cstddef>
@@ -14,6 +14,8 @@ struct BatchNorm {
   int batch, height, width, channels;
   // The output is relu(norm(x) + residual) with both, and relu(norm(x)) with `has_relu` alone.
   bool has_relu, has_residual;
+  // If false, it normalizes with the running statistics, and neither updates nor saves any.
+  bool is_training;
   double epsilon, momentum;
 };
 

@@ -1,7 +1,7 @@
 // Registers the channels-last BatchNorm as an MXNet operator, through the extension ABI
 // (include/mxnet/lib_api.h, version 11). It checks every array before cuDNN sees it.
 //
-// Inputs: x, gamma, beta, running mean, running variance and, for fused="add_relu", the residual.
+// Inputs: x, gamma, beta, running mean, running variance and, for variant="add_relu", the residual.
 // Outputs: y, and the array that the backward pass needs.
 #include <algorithm>
 #include <cstdint>
@@ -45,7 +45,7 @@ void require(bool condition, const std::string& message) {
   if (!condition) throw std::invalid_argument(message);
 }
 
-// The operator's attributes: `fused` ("none", "relu" or "add_relu"), `eps` and `momentum`.
+// The operator's attributes: `variant` (see library.py), `eps` and `momentum`.
 struct Attributes {
   const Text *keys, *values;
   int count;
@@ -63,14 +63,16 @@ struct Attributes {
     return value;
   }
 
-  int input_count() const { return kResidual + (text("fused") == "add_relu"); }
+  int input_count() const { return kResidual + (text("variant") == "add_relu"); }
 
   BatchNorm layer(const Shape& x) const {
-    const std::string fused = text("fused");
-    require(fused == "none" || fused == "relu" || fused == "add_relu", "unknown fusion " + fused);
+    const std::string variant = text("variant");
+    const bool has_residual = variant == "add_relu", has_relu = has_residual || variant == "relu";
+    const bool is_training = has_relu || variant == "none";
+    require(is_training || variant == "inference", "unknown variant " + variant);
     require(x.size() == 4, "the data must have four axes");
-    return {int(x[0]),       int(x[1]),           int(x[2]),     int(x[3]),
-            fused != "none", fused == "add_relu", number("eps"), number("momentum")};
+    return {int(x[0]),    int(x[1]),   int(x[2]),     int(x[3]),         has_relu,
+            has_residual, is_training, number("eps"), number("momentum")};
   }
 };
 
@@ -213,6 +215,7 @@ GMP_EXPORT int _opCallFCompute(Callback direction, const Text* keys, const Text*
     const Operands operands = in.operands(first, inputs, x);
     if (direction == kForward)
       return forward(layer, device, operands, out.checked(0, x, kFloat16), out.saved(1));
+    require(layer.is_training, "the variant for inference has no backward pass");
     backward(layer, device, operands, in.checked(first + inputs, x, kFloat16),
              in.saved(first + inputs + 1), in.checked(0, x, kFloat16), out.operands(0, inputs, x));
   });
