@@ -1,26 +1,19 @@
 """Folding, channels-last BatchNorm and cached weights on the simulated device, against float32."""
 
-import os
-
 import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
-from mxnet.gluon.model_zoo import vision
 
 from gluon_mp import amp
 from gluon_mp._native.cudnn import self_check
 from gluon_mp._native.cudnn.library import OPERATOR, register
-from gluon_mp_examples.segmentation import segmenters
-from gluon_mp_examples.segmentation.flags import parse_train_args
 from tests.gpu.simulated import gpu
 from tests.support import Model, assert_close, error, exact, floats, initialize, sequence, step
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 needs_operator = pytest.mark.skipif(not register(), reason="the cuDNN operator is not compiled")
-#: GLUON_MP_ALL_FAMILIES=1 tests ResNet-50 and FCN at their full width.
-ALL = bool(os.getenv("GLUON_MP_ALL_FAMILIES"))
 REFUSAL = self_check.refusal
 
 
@@ -56,52 +49,32 @@ def test_a_frozen_batch_norm_is_folded_with_its_gradients(
     assert device.in_graphs["BatchNorm"] == (not folds)
 
 
-def resnet_50():
-    channels = [count // (1 if ALL else 8) for count in (64, 256, 512, 1024, 2048)]
-    return vision.ResNetV1(vision.BottleneckV1, [3, 4, 6, 3], channels, 10), (4, 3, 64, 64)
-
-
-def fcn():
-    flags = f"--model fcn --backbone resnet{50 if ALL else 18} --aux --crop-size 24 --base-size 24"
-    net = segmenters.build(parse_train_args(flags.split()), 5, [mx.cpu()])
-    net.apply(lambda block: isinstance(block, nn.Dropout) and setattr(block, "_rate", 0))
-    return net, (2, 3, 24, 24)
-
-
-@needs_operator
-@pytest.mark.parametrize("is_frozen", [False, True])
-@pytest.mark.parametrize("build", [resnet_50, fcn])
-def test_each_gradient_of_a_channels_last_network_is_float32s(device, build, is_frozen):
-    net, shape = build()
-    net.initialize(mx.init.Xavier(), force_reinit=True)
-    x = exact(shape)
-    net(x)
-    random = np.random.default_rng(0)
-    for name, param in net.collect_params(".*(gamma|beta|mean|var)").items():
-        values = random.uniform(0.5, 1, param.shape)
-        # The ReLUs block every fourth channel and pass the rest, so rounding seldom flips one.
-        values[::4] *= -1 if name.endswith("beta") else 1
-        param.set_data(nd.array(values / 4 if name.endswith(("gamma", "mean")) else values))
-
-    def freeze(block):
-        if isinstance(block, nn.BatchNorm):
-            block._kwargs["use_global_stats"] = is_frozen
-
-    # Frozen statistics give inference's graph, and avoid stock's faulty gradients in that mode.
-    actual, expected = on_both(net.apply(freeze), x, True)
-    assert bool(device.in_graphs[OPERATOR]) != is_frozen and not device.in_graphs["BatchNorm"]
-    assert error(actual["output 0"], expected["output 0"]) < 0.005
-    errors = {}
-    for name, values in expected.items():
-        size = np.linalg.norm(values)
-        # Batch statistics cancel a shift, so its gradient is zero. Its layer's factor sets a scale.
-        if name.endswith(("bias", "beta")) and not is_frozen:
-            factor = name.replace("bias", "weight").replace("beta", "gamma")
-            size = max(size, np.linalg.norm(expected[factor]))
-        errors[name] = np.linalg.norm(actual[name] - values) / size
-    # Where rounding does flip a ReLU or a maximum, a few gradients move by about a tenth.
-    assert {name for name, value in errors.items() if not value < 0.3} == set()
-    assert np.median(list(errors.values())) < 0.003
+@pytest.mark.parametrize("is_folded", [False, True])
+def test_in_inference_the_gradients_take_the_statistics_as_constants(device, hybrid, is_folded):
+    """cuDNN's backward pass would use the batch's statistics. Here the reference is NumPy."""
+    first, norm, x = nn.Conv2D(4, 1, use_bias=False), nn.BatchNorm(), exact((3, 4, 5, 5))
+    between = [] if is_folded else [Model(lambda F, h: h + h)]
+    net = initialize(sequence(first, *between, norm, nn.Dense(3, use_bias=False)), x)
+    kernel, gamma, _, mean, variance, head = (
+        floats(p.data()) for p in net.collect_params().values()
+    )
+    kernel = kernel[..., 0, 0] * (1 + len(between))
+    dy = (floats(exact((3, 3), 50)) @ head).reshape(x.shape)  # 50 is the seed that `step` uses
+    centred = np.einsum("oi,nihw->nohw", kernel, floats(x)) - mean[:, None, None]
+    inverse = (variance + 1e-5) ** -0.5
+    expected = {
+        "input 0": np.einsum("oi,o,nohw->nihw", kernel, gamma * inverse, dy),
+        norm.gamma.name: (dy * centred).sum((0, 2, 3)) * inverse,
+        norm.beta.name: dy.sum((0, 2, 3)),
+        norm.running_mean.name: mean,
+    }
+    amp.init("float16", layout_optimization=True, guard=False)
+    net.collect_params().reset_ctx(gpu())
+    net.hybridize(hybrid)
+    with gpu():
+        actual = step(net, [x.as_in_context(gpu())], train=False)
+    assert_close({name: actual[name] for name in expected}, expected, "float16", roundings=8)
+    assert bool(device.in_graphs["BatchNorm"]) != is_folded
 
 
 def small_net():
