@@ -4,8 +4,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 from mxnet import nd
+
+from gluon_mp._runtime.launch.guard import extra_pass
 
 ROOT = Path(__file__).parents[2]
 
@@ -33,6 +36,14 @@ class CallLog:
         self.path.write_text("")
         assert not calls.having(" invalid ")
         return calls
+
+
+def without_guards_verdict():
+    """A patch under which the guard runs its extra pass, but keeps no layer in float32.
+
+    Most kernels compute nothing here, so the guard would judge whatever was left in memory.
+    """
+    return mock.patch.object(extra_pass, "fragile_layers", return_value={})
 
 
 def python(*words, **variables):

@@ -3,8 +3,6 @@
 Most kernels compute nothing here, so these tests check which ones ran. tests/gpu has the numbers.
 """
 
-import os
-
 import mxnet as mx
 import pytest
 from mxnet import autograd, gluon, nd
@@ -23,14 +21,9 @@ from tests.examples.segmentation.test_segmentation import voc  # noqa: F401
 from tests.examples.translation import test_translation
 from tests.families import FAMILIES, build
 from tests.gpu.test_gpu_training import OPTIMIZERS
-from tests.support import sequence
+from tests.support import exact, sequence
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-#: The model families that are tested by default. GLUON_MP_ALL_FAMILIES=1 tests them all.
-FEW = [
-    *("resnet18_v2", "mobilenetv3_small", "shufflenet_v1", "squeezenet1.1", "fastscnn_citys"),
-    *("ssd_300_mobilenet0.25_voc", "simple_pose_resnet18_v1b", "p3d_resnet50_kinetics400"),
-]
 ON_GPUS = "--amp --auto-layout --num-gpus"
 
 
@@ -40,10 +33,10 @@ def leaves(outputs):
     return [y for item in outputs if item is not None for y in leaves(item)]
 
 
-@pytest.mark.parametrize("family", FAMILIES if os.getenv("GLUON_MP_ALL_FAMILIES") else FEW)
-def test_a_family_runs_in_training_and_inference(log, family):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_runs_in_training_and_inference(log, capfd, verdicts, family):
     amp.init("float16", layout_optimization=True)
-    net, x = build(family), nd.zeros(FAMILIES[family][1], mx.gpu())
+    net, x = build(family), exact(FAMILIES[family][1]).as_in_context(mx.gpu())
     net.initialize(mx.init.Zero(), mx.gpu(), force_reinit=True)
     net.collect_params().reset_ctx(mx.gpu())
     net.hybridize()
@@ -61,6 +54,8 @@ def test_a_family_runs_in_training_and_inference(log, family):
         outputs = net(x, *targets)
     autograd.backward([y for y in leaves(outputs) if y.dtype == x.dtype])
     assert log.take().having("ConvolutionBackwardData", "float16")
+    # The guard ignores an error in its extra pass, and then gives no verdict.
+    assert verdicts.call_count == 2 and "Disabling fusion" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
