@@ -2,6 +2,7 @@ import gluon_mp  # noqa: F401  (before MXNet, which needs its shim on Python 3.1
 
 # isort: split
 import gc
+import math
 import os
 
 import mxnet as mx
@@ -14,6 +15,7 @@ from gluon_mp import amp
 from gluon_mp._native import loader
 from gluon_mp._runtime.frontends import executor_floor
 from gluon_mp._runtime.frontends.eager import operators
+from gluon_mp._runtime.launch import floor
 
 os.environ["GLUON_MP_VERIFY"] = "1"  # every graph is verified after every pass
 
@@ -100,7 +102,13 @@ def size_threshold(request, monkeypatch):
 
         return noted
 
-    if request.node.get_closest_marker("no_size_threshold"):
+    # The tests of the core's kernels must run those kernels.
+    is_forced = request.node.get_closest_marker("no_size_threshold")
+    if is_forced or request.node.nodeid.startswith("tests/native/"):
+        monkeypatch.setattr(floor, "LEAST_CYCLES", math.inf)
+    else:
+        monkeypatch.setattr(floor.Floor, "applies", noting(floor.Floor.applies))
+    if is_forced:
         monkeypatch.setattr(operators, "SMALLEST_PRODUCT", 0)
         monkeypatch.setattr(executor_floor, "SMALLEST_GRAPH", 0)
     else:

@@ -16,6 +16,7 @@ from .._policy.levels import Policy
 from .recurrent import lengths_input
 
 Attrs = Mapping[str, str]
+SLOWER = "stock's float32 kernels are faster for so short a graph at this size"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Setting:
     on_gpu: bool = False
     #: Whether a product of 16-bit operands can return its float32 accumulators unrounded.
     has_wide_sums: bool = True
+    #: True for a graph that would be slower in 16 bits. Its products are left in float32.
+    is_slower: bool = False
 
     @classmethod
     def on(cls, gpu: bool, policy: Policy | None, enabled: bool) -> "Setting":
@@ -70,6 +73,8 @@ def why_float32(op: str, attrs: Attrs, setting: Setting) -> str:
     policy, precision = setting.policy, precision_of(op, attrs, setting.policy)
     if not setting.enabled:
         return "keep_fp32, autocast(False) or a decorator has turned casting off"
+    if setting.is_slower and precision is Precision.LOW:
+        return SLOWER
     if precision in (Precision.FP32, Precision.NORM):
         own = precision_of(op, {k: v for k, v in attrs.items() if k != EXCLUDED}, None)
         is_users = precision is not own
@@ -132,7 +137,7 @@ def _holds_constants(op: str, attrs: Attrs, dtype: str) -> bool:
 def _compute_dtype(precision: Precision, data: list[str], setting: Setting) -> str:
     if not data or any(dtype not in FLOATS for dtype in data):
         return FLOAT32
-    if precision is Precision.LOW and setting.enabled:
+    if precision is Precision.LOW and setting.enabled and not setting.is_slower:
         return setting.policy.dtype if setting.policy else widest(set(data) - {FLOAT32})
     if precision is Precision.NEUTRAL:
         return data[0]

@@ -71,10 +71,11 @@ class Group:
         self._moment = _Moment(is_whole=False)
         self._copiers: list[Callable[[], None]] = []
 
+    def __bool__(self) -> bool:
+        return bool(self._params)
+
     def before_pass(self) -> None:
         """Snapshots the statistics that have no snapshot for this step yet."""
-        if not self._params:
-            return
         params = list(map(weakref.ref.__call__, self._params))
         arrays = list(map(storage, params))
         if not (self._moment.is_whole and all(map(operator.is_, arrays, self._arrays))):

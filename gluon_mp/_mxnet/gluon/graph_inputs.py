@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from itertools import chain, compress
 from typing import Any
 
-from mxnet import nd
-from mxnet.gluon import HybridBlock, Parameter
+from mxnet import nd, np
+from mxnet.gluon import HybridBlock, Parameter, SymbolBlock
 from mxnet.gluon.block import _flatten, _regroup
+from mxnet.util import is_np_array
 
+_FORWARDS = HybridBlock.forward, SymbolBlock.forward
 _second, _arrays_of = operator.itemgetter(1), operator.attrgetter("_data")
 _handle_of = operator.attrgetter("handle")
 
@@ -20,13 +22,17 @@ def build(block: HybridBlock, args: Sequence[Any]) -> nd.CachedOp:
     return block._cached_op
 
 
+def is_current(block: HybridBlock, cached_op: nd.CachedOp) -> bool:
+    return block._cached_op is cached_op
+
+
 def parameters(block: HybridBlock) -> list[Parameter]:
     return [source for is_data, source in block._cached_op_args if not is_data]
 
 
 def structured(block: HybridBlock, results: list[nd.NDArray]) -> Any:
     """The graph's results, nested as the Block's `hybrid_forward` has returned them."""
-    return _regroup(results, block._out_format)
+    return results[0] if block._out_format == 0 else _regroup(results, block._out_format)
 
 
 class GraphInputs:
@@ -43,6 +49,13 @@ class GraphInputs:
             type(param).data is Parameter.data and "data" not in vars(param)
             for param in parameters(block)
         )
+        kind = type(block)
+        is_stocks = (
+            kind.forward in _FORWARDS and kind._call_cached_op is HybridBlock._call_cached_op
+        )
+        is_flat = all(each == 0 for each in block._in_format)
+        self._flat_count = len(block._in_format) if is_stocks and is_flat else 0
+        self._is_always_active = isinstance(block, SymbolBlock)
 
     def data(self, block: HybridBlock, args: Sequence[Any]) -> list[nd.NDArray] | None:
         """The arrays for `places`, or None unless `args` are nested as when they were traced."""
@@ -51,6 +64,18 @@ class GraphInputs:
             return None
         arrays = [x for x in flat if x is not None]
         return [arrays[i] for i in self._order]
+
+    def flat_data(self, block: HybridBlock, args: Sequence[Any]) -> list[nd.NDArray] | None:
+        """As `data`, but None unless `block(*args)` does nothing but run the graph on arrays."""
+        if block._forward_hooks or block._forward_pre_hooks or block._callback:
+            return None
+        if not (block._active or self._is_always_active) or "forward" in vars(block):
+            return None
+        wanted = np.ndarray if is_np_array() else nd.NDArray
+        if len(args) != self._flat_count or set(map(type, args)) != {wanted}:
+            return None
+        is_alike = bool(block._cached_op.is_np_sym) == (wanted is np.ndarray)
+        return list(map(args.__getitem__, self._order)) if is_alike else None
 
     def identity(self, block: HybridBlock) -> list[Any] | None:
         """A list that compares equal for as long as the parameters have the very same arrays."""

@@ -6,6 +6,7 @@ nothing either. Each function wraps stock's own, and calls it for anything unusu
 """
 
 import ctypes
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,11 +30,20 @@ class _Allocation(ctypes.Structure):
     )
 
 
+_key_of = operator.attrgetter("device_type", "device_id")
+
+
 def device(original: Original, array: nd.NDArray) -> Any:
     if not (chunk := fields_at(array.handle.value).chunk):
         return original(array)
     allocation = _Allocation.from_address(chunk)
     return Context(Context.devtype2str[allocation.device_type], allocation.device_id)
+
+
+def device_key(array: nd.NDArray) -> tuple[int, int] | None:
+    """An array's `Context` as its type's code and its number, which are quicker to compare."""
+    chunk = fields_at(array.handle.value).chunk
+    return _key_of(_Allocation.from_address(chunk)) if chunk else None
 
 
 def dtype(original: Original, array: nd.NDArray) -> Any:

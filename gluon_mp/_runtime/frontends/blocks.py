@@ -23,6 +23,7 @@ from ..._ops.dtype_rules import widest
 from .. import scope
 from ..launch import gradient_routing, input_specs
 from ..lazy import materialize, pending
+from . import hybrid
 from .eager.trace import flush_readers
 
 Original = Callable[..., Any]
@@ -95,10 +96,10 @@ def call_block(original: Original, block: Block, *args: Any) -> Any:
     # Widen a Loss's inputs first: some, like GluonCV's, cast labels to the predictions' dtype.
     if isinstance(block, Loss) and not all(map(_is_float32, args)):
         args = map_leaves(_edge(annotations.FLOAT, next(_calls), FLOAT32), args)
-    if blocks.is_kept(block):
+    if is_kept := blocks.is_kept(block):
         original = functools.partial(_call_kept, original)
     if not running:
-        return _call_outermost(original, block, args)
+        return _call_outermost(original, block, args, is_kept)
     running.append(block)
     try:
         return original(block, *args)
@@ -117,11 +118,14 @@ def _call_kept(original: Original, *args: Any) -> Any:
     return call_as(annotations.FLOAT, original, args, {}, False, True)
 
 
-def _call_outermost(original: Original, block: Block, args: tuple[Any, ...]) -> Any:
+def _call_outermost(original: Original, block: Block, args: tuple[Any, ...], is_kept: bool) -> Any:
     thread = scope.thread
     thread.model_inputs = args
     thread.blocks.append(block)
     try:
+        # A launch returns float32 arrays. A kept Block's `original` has casts of its own.
+        if not is_kept and (result := hybrid.repeat(block, args)) is not None:
+            return result
         result = original(block, *args)
         scope.flush_trace()
         return map_leaves(_as_result, result)

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from mxnet import Context, autograd, current_context, nd
+from mxnet import autograd, current_context, nd
 from mxnet.gluon import HybridBlock
 
 from ..._arrays.casts import widened
@@ -15,6 +15,7 @@ from ..._dtypes import HALVES
 from ..._mxnet import cached_ops
 from ..._mxnet.arrays import dtype_of
 from ..._mxnet.gluon import blocks, graph_inputs
+from ..._mxnet.gluon.shortcuts import device_key
 from ..._warnings import warn_once
 from .. import block_flags, lazy, scope, statistics
 from ..launch import loss_heads
@@ -40,16 +41,15 @@ class Traced:
         statistics.note_auxiliary(param for param in params if param.name in auxiliary)
         self.statistics = statistics.Group(params)
         #: What `inputs.identity` gave at the last call, and the launches on those arrays by device.
-        self._repeats: tuple[Any, dict[Context, Repeats]] = None, {}
+        self._repeats: tuple[Any, dict[Any, Repeats]] = None, {}
 
-    def repeats(self, block: HybridBlock) -> Repeats | None:
+    def repeats(self, block: HybridBlock, device: Any) -> Repeats | None:
         """The earlier launches on the arrays that the Block's parameters have now."""
         identity, (known, by_device) = self.inputs.identity(block), self._repeats
         if identity is None or not self.inputs.is_plain:
             return None
         if identity != known:
             self._repeats = _, by_device = identity, {}
-        device = current_context()
         return by_device.get(device) or by_device.setdefault(device, Repeats(self.inputs.places))
 
     @functools.cached_property
@@ -89,9 +89,10 @@ traces: weakref.WeakKeyDictionary[HybridBlock, Traced] = weakref.WeakKeyDictiona
 def call_block(original: Callable[..., Any], block: HybridBlock, *args: Any) -> Any:
     """Around `HybridBlock._call_cached_op`, which checks the arguments and gathers the arrays."""
     traced = _traced(block, args)
-    if autograd.is_training():
+    if traced.statistics and autograd.is_training():
         traced.statistics.before_pass()
-    repeats = traced.repeats(block)
+    device = current_context()
+    repeats = traced.repeats(block, (device.device_typeid, device.device_id))
     is_repeatable = repeats and not (blocks.op_hook(block) or _template_to_defer(traced))
     if repeats and is_repeatable and (data := traced.inputs.data(block, args)):
         scope.flush_trace()
@@ -102,6 +103,25 @@ def call_block(original: Callable[..., Any], block: HybridBlock, *args: Any) -> 
         return original(block, *args)
     finally:
         thread.caller = previous
+
+
+def repeat(block: Any, args: Sequence[Any]) -> Any:
+    """Repeats an outermost Block's launch, and skips stock's checks too. None if it cannot."""
+    traced = traces.get(block)
+    if traced is None or traced.flags_version != block_flags.version:
+        return None
+    if not graph_inputs.is_current(block, traced.stock):
+        return None
+    if not (data := traced.inputs.flat_data(block, args)):
+        return None
+    scope.flush_trace()
+    device, *others = set(map(device_key, args))
+    if others or not (repeats := traced.repeats(block, device)):
+        return None
+    if traced.statistics and autograd.is_training():
+        traced.statistics.before_pass()
+    results = repeats.run(traced.model, data)
+    return results and graph_inputs.structured(block, results)
 
 
 def _traced(block: HybridBlock, args: Sequence[Any]) -> Traced:

@@ -91,6 +91,8 @@ class TrackedArray:
         self.is_shared_outside = not is_sparse and storage.is_shared_outside(array)
         #: Its gradient buffer and `grad_req`; None if it has none, or they are not certain.
         self.leaf: Leaf | None = None
+        #: For a weight in eager code: each (recording, data's shape) that is faster in stock.
+        self.slower_at: set[tuple[bool, tuple[int, ...]]] = set()
         self._node_name: bytes | None = None
         #: The cache key of `_spec`.
         self._key: Any = None
@@ -229,8 +231,9 @@ def spec_of(array: nd.NDArray, recording: bool, role: Role) -> InputSpec:
     """The spec of any array. `role` applies only if the array is not tracked."""
     if entry := tracked_arrays.get(id(array)):
         return entry.spec(recording)
-    wanted, is_sparse = recording and wants_gradient(array), array.stype != "default"
-    return _interned(dtype_of(array), array.ndim, role, wanted, is_sparse, False, False)
+    wanted, fields = recording and wants_gradient(array), storage.fields_at(array.handle.value)
+    rank = fields.rank if fields.rank > 0 else array.ndim
+    return _interned(dtype_of(array), rank, role, wanted, fields.storage_type > 0, False, False)
 
 
 def _before_dlpack_export(chunk: int) -> None:

@@ -7,7 +7,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import mxnet as mx
@@ -33,6 +33,7 @@ from ..._warnings import warn_once
 from .. import scope
 from . import gradient_routing, loss_heads, single_use
 from .cudnn_check import CudnnCheck
+from .floor import Floor
 from .guard import with_guard
 from .input_specs import InputSpec, spec_of, tracked
 from .repeat import Repeats, versions
@@ -68,6 +69,8 @@ class Compiled:
     check_shapes: ShapeCheck
     check_cudnn: CudnnCheck
     prepare_weights: PreparedWeights | None
+    #: Whether it is in float32 because 16 bits would be slower.
+    is_slower: bool
 
 
 @dataclass(eq=False)
@@ -84,12 +87,15 @@ class Model:
     widens_outputs: bool = True
     #: False for an executor's symbol.
     may_have_trainer: bool = True
+    #: Whether it is a trace of eager operators.
+    is_eager: bool = False
     #: The graph that the last launch ran.
     latest: Compiled | None = None
 
     def __post_init__(self) -> None:
         #: Maps a key to a list, which is empty until the graph for that key has been compiled.
         self.cache = functools.lru_cache(_MOST_GRAPHS)(lambda *key: [])
+        self.floor = Floor(self.symbol, self.is_eager)
 
 
 def launch(
@@ -122,6 +128,9 @@ def launch(
         spec_of(x, recording, Role.WEIGHT if i in model.weights else Role.INPUT)
         for i, x in enumerate(arrays)
     )
+    has_floor = not model.conversion and model.floor.may_apply(specs, target)
+    if has_floor and model.floor.applies(arrays, specs):
+        target = _in_float32(target)
     specs, outputs, guard_passes = with_guard(model, arrays, specs, target, _cached)
     compiled = _cached(model, arrays, specs, with_cudnn(target) if on_gpu else target)
     compiled.check_shapes(arrays)
@@ -131,7 +140,9 @@ def launch(
     if outputs and not earlier:  # the guard has already run this graph on these values
         return outputs
     if repeats and guard_passes:
-        repeats.remember(compiled, arrays, specs, guard_passes, as_of)
+        # The floor, and the choice of cuDNN's BatchNorm, depend on the shapes.
+        is_general = not (has_floor or on_gpu or compiled.shapes)
+        repeats.remember(compiled, arrays, specs, guard_passes, is_general, as_of)
     if observer:
         observer.before(arrays)
 
@@ -165,6 +176,11 @@ def _target(
 ) -> Target:
     setting = Setting.on(backend is GPU, policy, enabled)
     return Target(setting, backend, training, *flags)
+
+
+@functools.lru_cache(64)
+def _in_float32(target: Target) -> Target:
+    return replace(target, setting=replace(target.setting, is_slower=True))
 
 
 def _cached(
@@ -230,6 +246,7 @@ def _compile(
         ShapeCheck(model.symbol, sources),
         check_cudnn,
         PreparedWeights([*hoisted.values()], names, model.is_numpy) if hoisted else None,
+        target.setting.is_slower,
     )
 
 

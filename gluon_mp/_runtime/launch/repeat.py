@@ -11,9 +11,8 @@ from mxnet import nd
 
 from ..._ir.graph import Role
 from ..._mxnet import cached_ops
-from ..._mxnet.arrays import is_gpu, mode
+from ..._mxnet.arrays import mode
 from ..._mxnet.storage import AutogradNodes
-from ..._native import program
 from .. import block_flags, scope
 from . import gradient_routing, input_specs, loss_heads, single_use
 from .guard import weight_status
@@ -33,6 +32,7 @@ class Repeat:
     """One launch of `compiled`, a `launch.Compiled`, whose inputs at `places` can be replaced.
 
     `guard_passes(arrays)` says whether the guard's decision still holds for a call's inputs.
+    `is_general` says whether the launch would be the same for data of other shapes.
     """
 
     def __init__(
@@ -41,13 +41,12 @@ class Repeat:
         arrays: Sequence[nd.NDArray],
         places: Sequence[int],
         guard_passes: Callable[[Sequence[nd.NDArray]], bool],
+        is_general: bool,
         recording: bool,
     ) -> None:
         self.compiled, self._places, self._guard_passes = compiled, places, guard_passes
         self._arrays: list[Any] = [None if i in places else x for i, x in enumerate(arrays)]
         self._context = arrays[0].context
-        # On a GPU, the choice of cuDNN's BatchNorm depends on the shapes.
-        is_general = not (compiled.shapes or is_gpu(self._context))
         self._shapes = None if is_general else [arrays[i].shape for i in places]
         sources = [None if i is None else self._arrays[i] for i in compiled.positions]
         self._handles = cached_ops.handles_of(sources)
@@ -71,7 +70,8 @@ class Repeat:
             arrays[i] = x
         if not self._guard_passes(arrays):
             return None
-        compiled.check_shapes(arrays)
+        if self._shapes is None:
+            compiled.check_shapes(arrays)
         if self._halves and not gradient_routing.claim_first_use(self._halves):
             return None
         for i, spec in zip(self._places, specs, strict=True) if recording else ():
@@ -113,6 +113,7 @@ class Repeats:
         arrays: Sequence[nd.NDArray],
         specs: Sequence[InputSpec],
         guard_passes: Callable[[Sequence[nd.NDArray]], bool],
+        is_general: bool,
         as_of: tuple[Any, ...],
     ) -> None:
         """Stores a launch if it can be repeated. `as_of` is what `versions` gave before it."""
@@ -126,7 +127,7 @@ class Repeats:
         if as_of != self._versions or len(self._by_key) >= _MOST:
             self._by_key = {}
         key, _ = self._key([arrays[i] for i in self._places])
-        self._by_key[key] = Repeat(compiled, arrays, self._places, guard_passes, key[0])
+        self._by_key[key] = Repeat(compiled, arrays, self._places, guard_passes, is_general, key[0])
         self._versions = as_of
 
     @staticmethod
@@ -134,4 +135,4 @@ class Repeats:
         thread, (recording, training) = scope.thread, mode()
         specs = [spec_of(x, recording, Role.INPUT) for x in data]
         scopes = scope.active_policy(), thread.observer, *thread.autocasts[-1:]
-        return (recording, training, program.core(), *scopes, *specs), specs
+        return (recording, training, *scopes, *specs), specs

@@ -119,7 +119,11 @@ def _gains_nothing(
     if op not in _NOTABLE:
         return True
     attrs = dict(zip(keys, map(attribute_text, values), strict=True))
-    if op in _NEVER_QUICK or stock_faults.applies(op, inputs, attrs):
+    if stock_faults.applies(op, inputs, attrs):
+        return False
+    if op in PRODUCTS and trace.was_slower(inputs):
+        return True
+    if op in _NEVER_QUICK:
         return False
     if op not in PRODUCTS:
         return True

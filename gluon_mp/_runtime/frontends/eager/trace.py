@@ -29,7 +29,7 @@ from ...lazy import LazyValue, materialize, pending
 from .changing import with_stable_attributes
 from .templates import Shape, Template, joined, template_of
 
-_MOST_MODELS = 1024
+_MOST_MODELS, _MOST_SLOWER = 1024, 256
 #: Eager `a + b` calls `broadcast_add`, where a symbol has `elemwise_add`. For operands of one
 #: shape we use the second, so that the same fusions apply.
 _UNBROADCAST = {f"broadcast_{name}": f"elemwise_{name}" for name in ("add", "sub", "mul")}
@@ -231,6 +231,24 @@ class Trace:
             results = launch(model, [arrays[i] for i in order], earlier=earlier)
         for lazy, array in zip(lazies, results, strict=True):
             lazy.array = array
+        if model.latest and model.latest.is_slower:
+            self._note_slower(steps)
+
+    def _note_slower(self, steps: list[Step]) -> None:
+        """These products ran on stock's kernels, so next time they need not start a trace."""
+        for step in steps:
+            is_one_product = step.template.has_product and len(step.template.names) <= 3
+            if is_one_product and (weight := tracked(step.inputs[1 % len(step.inputs)])):
+                if len(weight.slower_at) >= _MOST_SLOWER:
+                    weight.slower_at.clear()
+                weight.slower_at.add((self.mode[0], step.inputs[0].shape))
+
+
+def was_slower(inputs: Sequence[nd.NDArray]) -> bool:
+    """Whether a trace with this product, at this size, has been left to stock's kernels."""
+    weight = tracked(inputs[1]) if len(inputs) > 1 else None
+    known = weight.slower_at if weight else None
+    return (mode()[0], inputs[0].shape) in known if known else False
 
 
 @functools.lru_cache(_MOST_MODELS)
@@ -239,7 +257,7 @@ def model_of(program: Any, outputs: Any, weights: frozenset[int]) -> tuple[Model
     symbol = joined(program, outputs)
     order = [int(name) for name in symbol.list_inputs()]
     positions = {i for i, number in enumerate(order) if number in weights}
-    return Model(symbol, program[0][0].is_numpy, weights=positions), order
+    return Model(symbol, program[0][0].is_numpy, weights=positions, is_eager=True), order
 
 
 def flush_readers(handles: Collection[int]) -> None:

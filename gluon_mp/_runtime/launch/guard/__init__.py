@@ -81,7 +81,8 @@ def with_guard(
 ) -> Verdict:
     """`compile_model` takes the other four arguments, and returns the model's compiled graph."""
     policy = target.setting.policy
-    if not (policy and policy.guard and target.setting.enabled and target.widen_outputs):
+    rounds = target.setting.enabled and not target.setting.is_slower
+    if not (policy and policy.guard and rounds and target.widen_outputs):
         return Verdict(specs, [], _always)
     guard = _guards.get(model) or _guards.setdefault(model, _Guard(model.symbol))
     can_wait = functools.partial(input_checks.can_wait_for, guard.has_sync_norm, target.training)
