@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
-from operator import add, is_, mul
+from operator import add, attrgetter, mul
 from typing import Any
 
 import mxnet as mx
@@ -18,6 +18,9 @@ _CARRIED = {
     LBSGD: ("cumgrads", "num_update"),
     Nadam: ("m_schedule",),
 }
+_RATES = "_update_count", "_get_lr", "_get_lrs", "_get_wds"
+_RATE_METHODS = attrgetter(*_RATES)
+_PLAIN_RATES = _RATE_METHODS(Optimizer)
 
 
 class _Notes(dict):
@@ -81,9 +84,9 @@ def advance(
 
 def _has_plain_rates(optimizer: Optimizer) -> bool:
     """Whether it counts updates and finds each weight's rates with the base class's methods."""
-    names = "_update_count", "_get_lr", "_get_lrs", "_get_wds"
-    found = (getattr(getattr(optimizer, name), "__func__", None) for name in names)
-    return all(map(is_, found, map(vars(Optimizer).get, names)))
+    return _RATE_METHODS(type(optimizer)) == _PLAIN_RATES and vars(optimizer).keys().isdisjoint(
+        _RATES
+    )
 
 
 def _multipliers(optimizer: Optimizer, name: str, indices: Sequence[Any]) -> Iterable[float]:

@@ -5,7 +5,7 @@ import functools
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import mxnet as mx
@@ -20,6 +20,7 @@ MAX_STATES = 3
 #: and MAX_STATES states (0 for a missing one); their `Form`s, one byte each from the master on;
 #: and the seed for stochastic rounding.
 Row = tuple[int, ...]
+_PLAIN = {bool, int, float, type(None)}
 
 
 @functools.cache
@@ -66,13 +67,19 @@ class FusedStep:
     def __init__(self, library: ctypes.CDLL, kernel: str, rows: list[Row]) -> None:
         self._library, self._kernel = library, kernel.encode()
         self._set_rows(rows)
+        #: The shared settings that `_packed` holds, if they are all plain numbers.
+        self._values: list[Any] | None = None
 
     def _set_rows(self, rows: list[Row]) -> None:
         self._rows, self._table = rows, _c_array("Q", [*chain.from_iterable(rows)])
 
     def _shared(self, settings: Any) -> bytes:
         names = _setting_names(self._library, self._kernel, False)
-        return _c_array("d", [as_number(getattr(settings, name)) for name in names])
+        values = list(map(getattr, repeat(settings), names))
+        if not set(map(type, values)) <= _PLAIN or values != self._values:
+            self._packed = _c_array("d", list(map(as_number, values)))
+            self._values = values if set(map(type, values)) <= _PLAIN else None
+        return self._packed
 
     def fits(self, settings: Any, needs_master: bool, flags: Any = None) -> bool:
         """Whether the kernel can take every row. It sets each row's entry in `flags` if it can."""

@@ -150,6 +150,11 @@ def forget(param: Parameter) -> None:
         snapshot.moment.is_whole = False
 
 
+def are_any() -> bool:
+    """Whether any statistic has a snapshot."""
+    return bool(_snapshots)
+
+
 def release(since: int) -> None:
     """A quicker `settle`, for a step that was not skipped while no other Trainer accumulates."""
     _held.difference_update([moment for moment in _held if moment.taken_at > since])

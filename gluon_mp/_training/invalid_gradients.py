@@ -5,11 +5,11 @@ that a Trainer skips the step. Until they are overwritten, any operator or copy 
 their memory raises, however the program obtained the array.
 """
 
+import functools
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 from mxnet import nd
 
@@ -25,6 +25,7 @@ from . import finite
 _ONLY_WRITE = frozenset({"reset_arrays", "zeros_like", "_np_zeros_like"})
 #: Stop watching a gradient that is still NaN after this many backward passes. It stays NaN.
 _PASSES = 100
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class _Thread(threading.local):
@@ -59,18 +60,23 @@ def forget_all() -> None:
     _holds.clear()
 
 
-@contextmanager
-def readable() -> Iterator[None]:
-    """A scope that may read the invalid gradients, for code that checks for NaN, like our step."""
-    before, _thread.may_read = _thread.may_read, True
-    try:
-        yield
-    finally:
-        _thread.may_read = before
+def may_read(function: Function) -> Function:
+    """Lets a function read the invalid gradients. It must check for NaN, as our step does."""
+
+    @functools.wraps(function)
+    def reading(*args: Any, **kwargs: Any) -> Any:
+        before, _thread.may_read = _thread.may_read, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _thread.may_read = before
+
+    return cast(Function, reading)
 
 
+@may_read
 def _is_nan(x: nd.NDArray) -> bool:
-    with readable(), unrecorded():
+    with unrecorded():
         return math.isnan(finite.norm([x]))
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from mxnet import Context, nd
 
+from .._mxnet.gluon.shortcuts import device_key
 from .._mxnet.optimizers import advance, begin_call, notes_of
 from .._native.fused_step import MAX_STATES, FusedStep, Row, connected
 from .._native.packing import Form
@@ -108,7 +109,7 @@ def _remember(optimizer: Any, step: FusedStep, updates: list[Update]) -> None:
         arrays = [x for state in states for x in leaves_of([*state]) if x is not None]
         identity = _identity(weights, grads, states, arrays)
         earlier = _Earlier(step, weights[0].context, arrays, identity)
-        notes_of(optimizer)["fused", names[0], earlier.device] = earlier
+        notes_of(optimizer)["fused", names[0], device_key(weights[0])] = earlier
 
 
 def repeat_fused(
@@ -116,14 +117,14 @@ def repeat_fused(
 ) -> bool:
     """Applies updates of the very same arrays as an earlier call's. False if they are others."""
     try:
-        earlier = notes_of(optimizer)["fused", indices[0], weights[0].context]
+        earlier = notes_of(optimizer)["fused", indices[0], device_key(weights[0])]
         identity = _identity(weights, grads, states, earlier.arrays)
     except (AttributeError, LookupError, TypeError):
         return False
     is_same = len(identity) == len(earlier.identity) and len(indices) == len(weights) == len(grads)
     if not (is_same and all(map(is_, identity, earlier.identity))):
         return False
-    if optimizer._storage or not (connected() and earlier.step.fits(optimizer, needs_master)):
+    if optimizer._storage or not earlier.step.fits(optimizer, needs_master):
         return False
     begin_call(optimizer, indices, earlier.device)
     _push(optimizer, earlier.step, indices)

@@ -168,7 +168,7 @@ class Stepper:
             known_scales = (peer.scaling.scaler.loss_scale for peer in live_steppers)
             self.reducer.reduce(self.gradients, known_scales)
 
-    @invalid_gradients.readable()
+    @invalid_gradients.may_read
     def allreduce(self, stock_allreduce: Callable[[], None]) -> None:
         """`Trainer.allreduce_grads`. It calls MXNet's method if the kvstore runs the optimizer."""
         if not trainable(self.internals.params):
@@ -181,7 +181,7 @@ class Stepper:
             self._reduce()
             self.gradients.float32.write_back()
 
-    @invalid_gradients.readable()
+    @invalid_gradients.may_read
     def step(
         self,
         batch_size: Any,
@@ -289,6 +289,8 @@ class Stepper:
 
     def _settle_statistics(self, skipped: bool) -> None:
         """Keeps BatchNorm's new running statistics, or restores the old ones if `skipped`."""
+        if not statistics.are_any():
+            return
         if skipped or any(x is not self and x.gradients.accumulates() for x in live_steppers):
             statistics.settle(skipped, self._last_step, self._owner_of)
         else:

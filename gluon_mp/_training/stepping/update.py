@@ -3,10 +3,14 @@
 Each takes the gradients of every device, and for every device the factor that unscales and clips.
 """
 
+from contextlib import nullcontext
+
 from ..._mxnet.gluon.buffers import mark_fresh, weights_on
 from ..._mxnet.optimizers import numbers_of
 from ...optimizer._mixin import scaling_gradients
 from .gradients import DeviceGrads, Gradients
+
+_UNSCALED = nullcontext()
 
 
 def directly(gradients: Gradients, work: list[DeviceGrads], factors: list[float]) -> None:
@@ -22,7 +26,7 @@ def directly(gradients: Gradients, work: list[DeviceGrads], factors: list[float]
             for owner, numbers in before:
                 vars(owner).update(numbers)
             weights = weights_on(device, internals.params, indices)
-            with scaling_gradients(optimizer, factor):
+            with scaling_gradients(optimizer, factor) if factor != 1 else _UNSCALED:
                 internals.update(device, indices, weights, grads)
 
 
