@@ -68,6 +68,12 @@ def short_shape(array: nd.NDArray) -> tuple[int, ...] | None:
     return None
 
 
+def have_one_short_shape(first: int, second: int) -> bool:
+    """True if the arrays with these handles have the same shape, of one to four axes."""
+    a, b = fields_at(first), fields_at(second)
+    return bool(0 < a.rank == b.rank <= 4 and a.sizes[: a.rank] == b.sizes[: a.rank])
+
+
 def _allocation(chunk: int) -> bytes:
     return ctypes.string_at(chunk, 2 * _WORD)
 

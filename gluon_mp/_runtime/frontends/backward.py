@@ -12,6 +12,7 @@ import mxnet as mx
 from mxnet import nd
 
 from ..._mxnet.arrays import detached_from, new_handle, shape_of
+from ..._mxnet.storage import have_one_short_shape
 from ..._native import program
 from .. import scope
 from ..launch import gradient_routing, loss_heads
@@ -37,8 +38,9 @@ def around(original: Original, *args: Any) -> int:
         _require_sizes(heads, gradients)
     if observer := scope.thread.observer:
         observer.backward([detached_from(handle) for handle in heads])
-    run = functools.partial(_run, original)
-    return loss_heads.auto_scaling(run, *args) if loss_heads.auto_scaling else run(*args)
+    if loss_heads.auto_scaling:
+        return int(loss_heads.auto_scaling(functools.partial(_run, original), *args))
+    return _run(original, *args)
 
 
 @contextmanager
@@ -57,7 +59,9 @@ def freeing_activations() -> Iterator[None]:
 def _require_sizes(heads: Any, gradients: Any) -> None:
     """MXNet does not check a head gradient's shape, and its kernels would read out of bounds."""
     for head, gradient in zip(heads, gradients, strict=False):
-        if gradient and math.prod(shape_of(gradient)) != math.prod(shape_of(head)):
+        if not gradient or have_one_short_shape(head, gradient):
+            continue
+        if math.prod(shape_of(gradient)) != math.prod(shape_of(head)):
             raise mx.MXNetError(
                 f"a head gradient has shape {shape_of(gradient)}, but the array that it belongs to "
                 f"has shape {shape_of(head)}"
@@ -74,6 +78,10 @@ def _run(original: Original, count: Any, heads: Any, gradients: Any, *args: Any)
     frees = _thread.frees_activations and not loss_heads.auto_scaling
     if _number(flags[0]) and not frees and (core := program.core()):
         core.gmp_retain_graphs()
+
+    if not gradient_routing.begin_backward():
+        _check(original(count, heads, gradients, *args))
+        return 0
 
     def run(wanted: Sequence[Any]) -> list[nd.NDArray]:
         handles = (ctypes.c_void_p * len(wanted))(*wanted)
@@ -97,6 +105,8 @@ def _run(original: Original, count: Any, heads: Any, gradients: Any, *args: Any)
 
 
 def _check(status: int) -> None:
+    if not status:
+        return
     try:
         mx.base.check_call(status)
     except mx.MXNetError as error:

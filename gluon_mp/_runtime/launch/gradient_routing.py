@@ -207,6 +207,14 @@ def owner_of(node_name: bytes) -> Leaf | None:
     return _taps.get(node_name)
 
 
+def begin_backward() -> bool:
+    """Called before each backward pass. Returns whether the pass needs `around_backward`."""
+    _recording.used.clear()
+    if _retired:
+        release_retired()
+    return bool(_taps)
+
+
 def around_backward(
     run: Callable[[Sequence[Any]], list[nd.NDArray]],
     heads: Sequence[Any],
@@ -222,10 +230,7 @@ def around_backward(
         variables: The handles that `autograd.grad` was given; none for `backward`.
         retains: Whether the graph is kept for another pass.
     """
-    _recording.used.clear()
-    if _retired:
-        release_retired()
-    reached = node_names_under(heads) if _taps else set()
+    reached = node_names_under(heads)
     tapped = {leaf.node_name: leaf for node_name in reached if (leaf := _taps.get(node_name))}
     if not tapped:
         return run(variables)
