@@ -13,6 +13,7 @@ import pytest
 
 pytest.importorskip("gluonts", reason="`make test-clients` builds an environment that has it")
 from tests.clients.forecasters import ESTIMATORS
+from tests.clients.textbook import MODELS
 
 HERE = Path(__file__).parent
 RUN = ["-m", "gluon_mp", "run", "--target-dtype"]
@@ -76,6 +77,25 @@ def test_gluonnlp_fine_tunes_alike(side):
     plain, ours = (json.loads(python(each, module).stdout) for each in ("plain", side))
     np.testing.assert_allclose(ours[:5], plain[:5], rtol=0.02)
     assert max(plain[-5:] + ours[-5:]) < plain[0] / 5
+
+
+@pytest.fixture(scope="module")
+def textbook():
+    @functools.cache
+    def of(side):
+        return json.loads(python(side, "tests.clients.textbook").stdout.splitlines()[-1])
+
+    return of
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("side", ["bfloat16", "float16"])
+def test_a_d2l_model_trains_alike_in_numpy_mode(name, side, textbook):
+    plain, ours = textbook("plain")[name], textbook(side)[name]
+    assert plain[-1] < 0.9 * plain[0]
+    np.testing.assert_allclose(ours[0], plain[0], rtol=0.02)
+    np.testing.assert_allclose(ours, plain, atol=0.05 * plain[0])
+    assert ours != plain  # some product has been rounded
 
 
 def test_sockeye_trains_and_translates_alike(side, tmp_path):
