@@ -9,7 +9,17 @@ from mxnet.gluon import nn
 
 from gluon_mp import amp
 from gluon_mp._native import loader, program
-from tests.support import Model, assert_close, exact, floats, half, initialize, step, under_amp
+from tests.support import (
+    Model,
+    assert_close,
+    error,
+    exact,
+    floats,
+    half,
+    initialize,
+    step,
+    under_amp,
+)
 
 
 def random_convolution(rng):
@@ -213,3 +223,26 @@ def test_few_channels_are_transposed_exactly(channels, dtype):
     net = Model(lambda F, x, y: [half(F, z).swapaxes(1, 2) for z in (x, y)])
     inputs = [exact((2, channels, 300)), exact((2, 275, channels), 1)]
     assert_close(under_amp(net, inputs, dtype), step(net, inputs), dtype, roundings=0)
+
+
+@pytest.mark.parametrize(
+    "kernel, stride, pad, dilation", [(1, 2, 0, 1), (2, 3, 1, 1), (2, 4, 3, 2), (1, 3, 2, 1)]
+)
+@pytest.mark.parametrize("rank", [2, 3])
+def test_the_planar_kernel_skips_only_rows_that_no_window_reads(
+    rank, kernel, stride, pad, dilation, monkeypatch
+):
+    monkeypatch.setenv("GLUON_MP_ENGINE", "planar")
+    kind = nn.Conv2D if rank == 2 else nn.Conv3D
+    layer = kind(3, kernel, stride, pad, dilation, in_channels=2)
+    x = exact((2, 2, *(7, 70, 41)[-rank:]))
+    layer.initialize()
+    layer.weight.set_data(exact(layer.weight.shape, 1))
+    amp.init("bfloat16", layout_optimization=True)
+    layer.hybridize()
+    with autograd.record():
+        y = layer(x)
+    y.backward(dy := exact(y.shape, 2))
+    expected = in_numpy(layer, floats(x), floats(dy))
+    assert error(floats(y), expected["output"]) < 1e-5
+    assert error(floats(layer.weight.grad()), expected["weight"]) < 1e-5

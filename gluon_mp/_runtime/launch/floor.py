@@ -30,7 +30,8 @@ _MOST_OPERATORS, LEAST_CYCLES = 12, 6e5
 _ESTIMATED = CONVOLUTIONS | {"FullyConnected", "dot", "_np_dot"}
 
 #: Cycles for each SIMD multiply-add, element or call. They were fitted to timings of 786 draws of
-#: benchmarks/random_layers.py on one thread of an Ice Lake Xeon.
+#: benchmarks/random_layers.py on one thread of an Ice Lake Xeon. Our rates for a matmul's result
+#: and trained weight were then raised, to match timings on two threads.
 STOCK = {
     **{"matmul": 0.71, "operand": 1.4, "product": 3.4, "weight": 2.5, "trained weight": 1.7},
     **{"direct": 0.83, "depthwise": 29, "reordered": 2.9, "reordered weight": 8.4},
@@ -39,13 +40,14 @@ STOCK = {
     **{"norm": 66, "batch norm": 8.9, "other": 4},
 }
 OURS = {
-    **{"matmul": 0.6, "operand": 2, "product": 3, "weight": 1.1, "trained weight": 2.6},
+    **{"matmul": 0.6, "operand": 2, "product": 3.4, "weight": 1.1, "trained weight": 3.4},
     **{"convolution": 1.1, "streamed": 0.65, "packed": 6.2, "other": 2.4, "transposed": 2},
 }
-#: The cycles that our launch takes beyond stock's, on one thread whatever the thread count.
-_LAUNCH, _EAGER_LAUNCH = 2e5, 1.5e6
-#: The estimates for a convolution are off by a fifth or so. It must seem to gain at least that.
-_CONVOLUTION_MARGIN = 1.2
+#: The cycles that our launch takes beyond stock's. The other threads wait meanwhile, but a short
+#: graph keeps only a few of them busy.
+_LAUNCH, _EAGER_LAUNCH, _BUSY_THREADS = 2e5, 1.5e6, 4
+#: The estimates for a convolution are often off by this factor, so it must seem to gain as much.
+_CONVOLUTION_MARGIN = 1.3
 
 
 class Counts(NamedTuple):
@@ -54,7 +56,7 @@ class Counts(NamedTuple):
 
 
 class Floor:
-    """Decides for one symbol. `is_eager` says that a launch also pays for tracing its operators."""
+    """Decides for one symbol. `is_eager` says that stock would also save tracing its operators."""
 
     def __init__(self, symbol: mx.sym.Symbol, is_eager: bool) -> None:
         self._symbol, self._launch = symbol, _EAGER_LAUNCH if is_eager else _LAUNCH
@@ -94,7 +96,8 @@ class Floor:
         stock = sum(STOCK[name] * n for name, n in counts.stock.items())
         ours = sum(OURS[name] * n for name, n in counts.ours.items())
         margin = _CONVOLUTION_MARGIN if "convolution" in counts.ours else 1
-        return stock >= least and stock < margin * ours + self._launch * machine.thread_count()
+        launch = self._launch * min(machine.thread_count(), _BUSY_THREADS)
+        return least <= stock < margin * ours + launch
 
 
 def count(graph: Graph) -> Counts:

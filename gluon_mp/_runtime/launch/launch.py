@@ -87,7 +87,7 @@ class Model:
     widens_outputs: bool = True
     #: False for an executor's symbol.
     may_have_trainer: bool = True
-    #: Whether it is a trace of eager operators.
+    #: Whether it is a trace whose operators need not be traced again if stock is faster.
     is_eager: bool = False
     #: The graph that the last launch ran.
     latest: Compiled | None = None

@@ -167,13 +167,14 @@ KernelChoice choose_kernel(const ConvShape& s, ConvPass pass, Layouts layouts, i
   return choice;
 }
 
-// For the floor in _runtime/launch/floor.py: the estimated cycles of one pass of a convolution, with
-// the transposes that its kernel needs.
+// For the floor in _runtime/launch/floor.py: the estimated cycles of one pass of a convolution,
+// with the transposes that its kernel needs.
 GMP_EXPORT double gmp_convolution_cycles(const ConvShape* shape, ConvPass pass, bool x_is_first,
                                          bool y_is_first) {
   const ConvShape& s = *shape;
   constexpr ConvPurpose kPurpose = ConvPurpose::kAllPasses;
-  const ConvKernel kernel = choose_kernel(s, pass, {x_is_first, y_is_first}, kBF16, kPurpose).kernel;
+  const ConvKernel kernel =
+      choose_kernel(s, pass, {x_is_first, y_is_first}, kBF16, kPurpose).kernel;
   const bool is_first = kernel == ConvKernel::kPlanar || kernel == ConvKernel::kFlattened;
   const double transposes =
       (x_is_first != is_first) * transpose_cycles(s.batch, s.in_channels, s.in) +
@@ -181,14 +182,14 @@ GMP_EXPORT double gmp_convolution_cycles(const ConvShape* shape, ConvPass pass, 
   const ConvShape merged = with_merged_groups(s, kPurpose);
   if (kernel == ConvKernel::kFlattened) {
     const double weights = s.out_channels * s.group_in() * s.taps();
-    return transposes + cycles(ConvKernel::kChannelsLast,
-                               {s.batch * weights / kLanes, weights, elements(s)});
+    return transposes +
+           cycles(ConvKernel::kChannelsLast, {s.batch * weights / kLanes, weights, elements(s)});
   }
-  return transposes + cycles(kernel, kernel == ConvKernel::kPlanar ? PlanarPlan::choose(s, pass).work
-                                     : kernel == ConvKernel::kOnednnFloat32
-                                         ? onednn_work(merged, pass)
-                                         : channels_last_work(merged, pass, own_arithmetic(kBF16),
-                                                              y_is_first));
+  return transposes +
+         cycles(kernel, kernel == ConvKernel::kPlanar ? PlanarPlan::choose(s, pass).work
+                        : kernel == ConvKernel::kOnednnFloat32
+                            ? onednn_work(merged, pass)
+                            : channels_last_work(merged, pass, own_arithmetic(kBF16), y_is_first));
 }
 
 GMP_EXPORT int gmp_vector_lanes() { return kLanes; }

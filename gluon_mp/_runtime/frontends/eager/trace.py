@@ -257,7 +257,8 @@ def model_of(program: Any, outputs: Any, weights: frozenset[int]) -> tuple[Model
     symbol = joined(program, outputs)
     order = [int(name) for name in symbol.list_inputs()]
     positions = {i for i, number in enumerate(order) if number in weights}
-    return Model(symbol, program[0][0].is_numpy, weights=positions, is_eager=True), order
+    # Only a Parameter's array can remember that its layer is faster in stock, and skip the trace.
+    return Model(symbol, program[0][0].is_numpy, weights=positions, is_eager=not weights), order
 
 
 def flush_readers(handles: Collection[int]) -> None:

@@ -13,6 +13,13 @@ void prefetch(const Tensor& tensor, i64 offset, i64 count) {
     __builtin_prefetch(tensor.data + offset * bytes + at, 0, 2);
 }
 
+// Whether any plane may hold this index. A stride that is larger than the kernel skips some.
+bool is_read(const AxisView& view, i64 index) {
+  for (i64 plane = 0; plane < view.planes; ++plane)
+    if ((index - view.origin - plane * view.plane_step) % view.step == 0) return true;
+  return false;
+}
+
 template <class T, class Rounding>
 void finish(const float* sums, i64 n, float bias, const T* addend, Bounds bounds, T* to) {
   for_lanes(n, [=, is_bounded = bool(bounds)](i64 i, i64 m) {
@@ -54,13 +61,19 @@ bool PlanarCopier::move_to(const TensorView& view) {
 }
 
 void PlanarCopier::find_spans() {
-  spans_.clear(), staged_ = 0;
+  spans_.clear(), read_spans_.clear(), staged_ = 0;
+  const auto append = [&](std::vector<Span>& spans, i64 offset, i64 length) {
+    if (spans.empty() || spans.back().tensor + spans.back().count != offset)
+      spans.push_back({offset, staged_, 0});
+    spans.back().count += length;
+  };
   for (i64 d = 0, length = view_[3].end; length && d < view_[1].end; ++d)
     for (i64 h = 0; h < view_[2].end; ++h, staged_ += length) {
       const i64 offset = d * strides_[1] + h * strides_[2];
-      if (spans_.empty() || spans_.back().tensor + spans_.back().count != offset)
-        spans_.push_back({offset, 0});
-      spans_.back().count += length;
+      append(spans_, offset, length);
+      // Skipping a short row would cost more than reading it.
+      if (length < 2 * kLanes || (is_read(view_[1], d) && is_read(view_[2], h)))
+        append(read_spans_, offset, length);
     }
 }
 
@@ -97,10 +110,9 @@ void PlanarCopier::load(const Tensor& from, i64 channel, float* staging, float* 
   for (i64 image = 0; image < images(); ++image, planes += plan_.axes[0].pitch) {
     const i64 offset = corner_ + image * strides_[0] + channel * channel_stride_;
     float* to = is_direct ? planes + segments_[0].plane : staging;
-    for (const Span& span : spans_) {
+    for (const Span& span : read_spans_) {
       prefetch(from, offset + channel_stride_ + span.tensor, span.count);
-      from.read(offset + span.tensor, span.count, to);
-      to += span.count;
+      from.read(offset + span.tensor, span.count, to + span.staging);
     }
     if (is_direct) continue;
     // A plane is filled in ascending order, so the zeros after one segment never overwrite another.

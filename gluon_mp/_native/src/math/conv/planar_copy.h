@@ -45,7 +45,7 @@ class PlanarCopier {
   void find_segments(const std::array<i64, kAxes>& plane);
 
   struct Span {
-    i64 tensor, count;  // consecutive spans are adjacent in the staging array
+    i64 tensor, staging, count;
   };
   struct Segment {
     i64 staging, step, plane, count;
@@ -57,7 +57,8 @@ class PlanarCopier {
   const std::array<i64, kAxes> strides_;  // of the tensor
   TensorView view_{};                     // with each axis's `begin` moved to 0
   i64 corner_ = 0, staged_ = 0;           // the tile's offset, and its elements per image
-  std::vector<Span> spans_;
+  // The whole tile, in the staging array's order; and the rows of it that any plane reads.
+  std::vector<Span> spans_, read_spans_;
   std::vector<Segment> segments_;
   Shape ends_;  // for each plane, the end of its segments
   bool is_one_to_one_ = false;
