@@ -266,3 +266,17 @@ def test_random_convolutions(data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLUON_MP_ENGINE", data.draw(st.sampled_from(ENGINES)))
         check(hidden(layer), [(number(2, 3), groups * number(1, 20), *size)], "bfloat16", 1)
+
+
+def test_a_dense_layer_packs_its_weight_once_in_inference_and_again_after_a_write(engine):
+    dense, x = nn.Dense(150), exact((40, 96))
+    net = initialize(hidden(dense), x)
+    amp.init("bfloat16", guard=False)
+    net.hybridize()
+    for seed in (1, 2):
+        dense.weight.set_data(exact((150, 96), seed))
+        expected = floats(x) @ floats(dense.weight.data()).T + floats(dense.bias.data())
+        before = program.core().gmp_weight_casts()
+        for _ in range(3):
+            assert_close({"y": floats(net(x))}, {"y": expected}, "bfloat16", 1)
+        assert program.core().gmp_weight_casts() - before == 1
