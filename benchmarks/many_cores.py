@@ -133,7 +133,9 @@ def print_sites(segments: list[Segment], alone: list[Segment], threads: int, cou
 def real_seconds(step: Callable[[], None]) -> float:
     start = time.perf_counter()
     step()
-    return time.perf_counter() - start
+    seconds = time.perf_counter() - start
+    time.sleep(0.03)  # OpenMP's workers spin for a while, and a rehearsal would count that CPU time
+    return seconds
 
 
 def project(name: str, options: argparse.Namespace) -> None:
@@ -149,7 +151,7 @@ def project(name: str, options: argparse.Namespace) -> None:
                 rehearse(step, threads)  # a kernel for this thread count may pack the weights again
             runs[threads].append(rehearse(step, threads))
         if options.check:
-            real += [real_seconds(step), real_seconds(step)]
+            real.append(real_seconds(step))
     steps = {threads: typical(runs[threads]) for threads in counts}
     seconds = {n: sum(segment.projected(n) for segment in steps[n]) for n in counts}
     print(f"{name}: {seconds[1] * 1e3:.1f} ms on one thread")
@@ -158,7 +160,8 @@ def project(name: str, options: argparse.Namespace) -> None:
         if options.sites:
             print_sites(steps[n], steps[1], n, options.sites)
     if real:
-        ratio = seconds[options.check] / median(real)
+        projected = [sum(s.projected(options.check) for s in run) for run in runs[options.check]]
+        ratio = median(a / b for a, b in zip(projected, real, strict=True))
         print(f"  really {median(real) * 1e3:.2f} ms; the projection is {ratio:.2f} of that")
 
 
@@ -166,7 +169,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=DEFAULT_WORKLOADS)
     parser.add_argument("--threads", type=int, nargs="+", default=[16, 64])
-    parser.add_argument("--rounds", type=int, default=5, help="rehearsals of each thread count")
+    parser.add_argument("--rounds", type=int, default=7, help="rehearsals of each thread count")
     parser.add_argument("--sites", type=int, default=0, metavar="N", help="show the N worst sites")
     parser.add_argument("--check", type=int, metavar="P", help="compare with P real threads")
     options = parser.parse_args()
