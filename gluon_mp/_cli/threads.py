@@ -8,6 +8,11 @@ from typing import NoReturn
 
 from .._native import cores
 
+#: How long libgomp's idle threads spin. With its default of 300,000, two processes that run MXNet's
+#: or oneDNN's kernels on the same cores slow each other more than tenfold. The native core has the
+#: same default for its own loops (core/parallel.cc).
+_SPIN_COUNT = 10_000
+
 
 def thread_count(count: int | None = None) -> int:
     """The threads for a command: `count`, or else OMP_NUM_THREADS, or else this process's cores."""
@@ -33,10 +38,12 @@ def use_threads(count: int | None = None) -> None:
 
 
 def become_python(words: Sequence[str], count: int | None, extra: Mapping[str, str]) -> NoReturn:
-    """Replaces this process by `python WORDS`, with its thread count and `extra` variables set."""
+    """Replaces this process by `python WORDS`, with OpenMP's and `extra` variables set."""
     environment = {**os.environ, **extra}
     if (threads := thread_count(count)) != _users_count():
         environment["OMP_NUM_THREADS"] = str(threads)
+    if "OMP_WAIT_POLICY" not in environment:
+        environment.setdefault("GOMP_SPINCOUNT", str(_SPIN_COUNT))
     # OpenMP may have pinned this thread to one core, and the new program would inherit that.
     os.sched_setaffinity(0, cores.allowed_cpus())
     os.execve(sys.executable, [sys.executable, *words], environment)

@@ -86,7 +86,9 @@ class Started(Exception):
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
     def start(program, words, environment):
-        raise Started(environment["OMP_NUM_THREADS"])
+        started = Started(environment["OMP_NUM_THREADS"])
+        started.spin_count = environment.get("GOMP_SPINCOUNT")
+        raise started
 
     def make(cpus=ALL, launcher=ALL, variables=(), files=()):
         siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
@@ -100,7 +102,8 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(launcher if pid else cpus))
         monkeypatch.setattr(os, "sched_setaffinity", lambda pid, cpus: None)
         monkeypatch.setattr(os, "execve", start)
-        for name in [name for name in os.environ if name.startswith(("OMP", "SLURM", "HOROVOD"))]:
+        prefixes = "OMP", "GOMP", "SLURM", "HOROVOD"
+        for name in [name for name in os.environ if name.startswith(prefixes)]:
             monkeypatch.delenv(name)
         for name, value in dict(variables).items():
             monkeypatch.setenv(name, value)
@@ -125,6 +128,17 @@ def test_every_command_takes_that_count(machine, monkeypatch, capsys):
             main()
     with pytest.raises(Started, match=r"^5$"):
         main(["run", "--threads", "5", __file__])
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [({}, "10000"), ({"GOMP_SPINCOUNT": "5M"}, "5M"), ({"OMP_WAIT_POLICY": "active"}, None)],
+)
+def test_commands_shorten_the_spin_unless_the_user_has_chosen(machine, variables, expected):
+    machine(variables=variables)
+    with pytest.raises(Started) as raised:
+        main(["run", __file__])
+    assert raised.value.spin_count == expected
 
 
 def test_the_users_count_needs_no_restart(machine):
