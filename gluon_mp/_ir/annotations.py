@@ -22,6 +22,8 @@ EXACT_SUMS = "__amp_exact_sums__"
 FALLBACK = "__amp_fallback__"
 #: The attribute that gradient_routing.py puts on each graph input with grad_req="add".
 ADDS = "__amp_adds__"
+#: On an input of one part of a trace that is a hidden activation, which another part has computed.
+HIDDEN = "__amp_hidden__"
 #: On the stock operators that fold a BatchNorm into the weight and bias of a convolution.
 FOLDING = "__amp_folding__"
 

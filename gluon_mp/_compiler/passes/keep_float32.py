@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from enum import Flag, IntEnum, auto
 
 from ..._dtypes import FLOAT32, HALVES
-from ..._ir.annotations import EDGE, FLOAT, HALF, SAMPLE, edge_kind
+from ..._ir.annotations import EDGE, FLOAT, HALF, HIDDEN, SAMPLE, edge_kind
 from ..._ir.graph import Graph, Node, Role, Value
 from ..._ops import Precision
 from ..._ops.dtype_rules import Setting, precision_of, why_float32
@@ -122,6 +122,8 @@ class _Search:
 
     def _dependence(self, node: Node) -> _Dependence:
         if source := node.source:
+            if HIDDEN in node.attrs:
+                return _Dependence.LAYER
             if source.role in _TRAINED or source.dtype in HALVES:
                 return _Dependence.TRAINED_WEIGHT if source.is_parameter else _Dependence.LAYER
             is_frozen = source.role in (Role.FROZEN, Role.KEPT)
@@ -144,6 +146,7 @@ class _Search:
         """The node's entry in `unlearned`, or None if a neural network computes its value."""
         op = node.definition
         if node.source:
+            # A `HIDDEN` input is listed too: what shows its reader to be a filter may be elsewhere.
             return None if node.source.role in _TRAINED else False
         if op.is_boolean or edge_kind(node) == FLOAT:
             return False

@@ -10,7 +10,7 @@ from mxnet.gluon import nn
 from gluon_mp import amp
 from gluon_mp._runtime.frontends.eager.trace import model_of
 from tests.runtime.helpers import WRITES, backward, ones
-from tests.support import Model, floats, sequence
+from tests.support import Model, error, floats, sequence
 
 
 @WRITES
@@ -100,7 +100,8 @@ def test_a_first_eager_call_rounds_as_the_later_ones_do(dtype):
 
 @pytest.mark.real_sizes
 def test_a_small_eager_product_runs_as_stocks_and_a_large_one_does_not(dtype):
-    layer = nn.Dense(256, in_units=256)
+    # With so many operators, the size of each product is all that decides.
+    layer = sequence(*(nn.Dense(256, "tanh", in_units=256) for _ in range(7)))
     layer.initialize()
     inputs = [nd.random.normal(shape=(rows, 256)) for rows in (2, 256)]
     expected = [layer(x).asnumpy() for x in inputs]
@@ -141,3 +142,24 @@ def test_a_result_that_is_kept_before_an_exception_has_its_value(dtype):
         Model(forward, ones())(x)
     x[:] = 0
     assert kept[0].asscalar() == 1
+
+
+@pytest.mark.no_size_threshold
+@pytest.mark.parametrize("is_trained", [True, False])
+def test_holding_an_activation_does_not_change_the_precision_of_its_readers(is_trained):
+    """Each held result splits a recorded trace. A fixed filter's result must stay precise."""
+    held = []
+
+    def forward(F, x, layer):
+        held[:] = [layer(x).reshape((0, 0, -1))]
+        return F.batch_dot(held[0], held[0], transpose_b=True)
+
+    net, x = Model(forward, nn.Conv1D(8, 1, in_channels=8)), nd.random.normal(shape=(2, 8, 16))
+    net.initialize()
+    net.collect_params().setattr("grad_req", "write" if is_trained else "null")
+    amp.init("bfloat16")
+    with autograd.record():
+        y = floats(net(x))
+    hidden = floats(held[0])
+    deviation = error(y, hidden @ hidden.transpose(0, 2, 1))
+    assert 1e-4 < deviation < 0.02 if is_trained else deviation < 1e-5

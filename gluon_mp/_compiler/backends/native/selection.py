@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ...._dtypes import FLOATS, HALVES
-from ...._ir.annotations import STOCK
+from ...._ir.annotations import HIDDEN, STOCK
 from ...._ir.graph import CAST, VARIABLE, Graph, Node, Replacement, Value, results_of
 from ...._ir.layers import layer
 from ...._native.signatures import Port, signatures
@@ -50,7 +50,8 @@ def supports(node: Node, training: bool) -> bool:
 def select_layers(graph: Graph, training: bool) -> Graph:
     """Makes a node native if it uses 16 bits, if stock cannot run it, or if an input is native.
 
-    The last case lets a chain of layers stay in one program. An embedding also starts such a chain.
+    The last case lets a chain of layers stay in one program. An embedding also starts such a chain,
+    and so does a hidden activation from another part of a trace.
     """
     is_mixed = any(node.dtype in HALVES for node in graph.nodes)
 
@@ -58,7 +59,7 @@ def select_layers(graph: Graph, training: bool) -> Graph:
         if node.is_native or not node.definition.native:
             return None
         is_half = any(value.is_half for value in [*node.inputs, *node.results])
-        follows = any(value.node.is_native for value in node.inputs)
+        follows = any(value.node.is_native or HIDDEN in value.node.attrs for value in node.inputs)
         must = node.definition.needs_core(node, training) or _is_channels_last_kernel(node)
         starts_chain = is_mixed and node.op == "Embedding"
         return as_layers(node, training) if is_half or follows or must or starts_chain else None

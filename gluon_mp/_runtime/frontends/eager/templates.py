@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import mxnet as mx
@@ -120,16 +120,20 @@ def template_of_graph(symbol: mx.sym.Symbol) -> Template | None:
 
 
 def joined(
-    steps: Sequence[tuple[Template, Sequence[Any]]], outputs: Sequence[Any]
+    steps: Sequence[tuple[Template, Sequence[Any]]], outputs: Sequence[Any], hidden: Container[int]
 ) -> mx.sym.Symbol:
-    """Joins templates into one symbol. Each source is an input's number or a (step, slot) pair."""
+    """Joins templates into one symbol. Each source is an input's number or a (step, slot) pair.
+
+    `hidden` has the numbers of the inputs that are hidden activations.
+    """
     nodes: list[dict[str, Any]] = []
     places: dict[Any, list[int]] = {}
 
     def place(source: Any) -> list[int]:
         if source not in places:
             places[source] = [len(nodes), 0, 0]
-            nodes.append({"op": VARIABLE, "name": str(source), "inputs": []})
+            attrs = {annotations.HIDDEN: "1"} if source in hidden else {}
+            nodes.append({"op": VARIABLE, "name": str(source), "inputs": [], "attrs": attrs})
         return places[source]
 
     for number, (template, sources) in enumerate(steps):

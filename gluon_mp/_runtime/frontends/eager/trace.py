@@ -8,6 +8,7 @@ to know who may write to them: a `Watch` in MXNet's engine copies an input just 
 """
 
 import functools
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -18,6 +19,7 @@ from mxnet import Context, nd
 from mxnet.gluon import Block
 
 from ...._dtypes import FLOAT32
+from ...._ir.graph import Role
 from ...._mxnet import patches, storage
 from ...._mxnet.arrays import Call, dtype_of, in_mode, invoke, mode
 from ...._native import watch
@@ -30,6 +32,8 @@ from .changing import with_stable_attributes
 from .templates import Shape, Template, joined, template_of
 
 _MOST_MODELS, _MOST_SLOWER = 1024, 256
+#: Native layers that compute this many values gain about the time that a launch takes.
+_VALUES_FOR_A_LAUNCH = 1 << 18
 #: Eager `a + b` calls `broadcast_add`, where a symbol has `elemwise_add`. For operands of one
 #: shape we use the second, so that the same fusions apply.
 _UNBROADCAST = {f"broadcast_{name}": f"elemwise_{name}" for name in ("add", "sub", "mul")}
@@ -199,23 +203,53 @@ class Trace:
         # A part runs after those that it reads, and otherwise in the program's order. The order
         # matters, since stock records an operator on constants only if an earlier one read them.
         position = {step: i for i, step in enumerate(steps)}
+        learned = self._learned() if len(parts) > 1 else set()
+        slower: list[Step] = []
         for bits in sorted(parts, key=lambda bits: (-bits.bit_count(), position[parts[bits][-1]])):
-            self._launch_part(parts[bits][::-1], wanted, earlier)
+            if self._launch_part(parts[bits][::-1], wanted, learned, earlier):
+                slower += parts[bits]
+        if slower:
+            others = {step for part in parts.values() for step in part}.difference(slower)
+            values = sum(math.prod(lazy.shape) for step in others for lazy in step.results)
+            if values < _VALUES_FOR_A_LAUNCH * len(parts):
+                self._note_slower(slower)
         for lazy in held:
             if lazy.base:
                 lazy.array = lazy.base.array.reshape(lazy.shape)
 
+    def _learned(self) -> set[Step]:
+        """The steps whose results are hidden activations: they come from a trained layer."""
+
+        def is_trained(x: Any) -> bool:
+            entry = tracked(x)
+            return entry.role() is Role.WEIGHT if entry else id(x) in self.weights
+
+        found: set[Step] = set()
+        for step in self.steps:
+            follows = any(type(x) is LazyValue and x.step in found for x in step.inputs)
+            if follows or (step.template.has_product and any(map(is_trained, step.inputs))):
+                found.add(step)
+        return found
+
     def _launch_part(
-        self, steps: list[Step], wanted: set[LazyValue], earlier: dict[int, nd.NDArray]
-    ) -> None:
+        self,
+        steps: list[Step],
+        wanted: set[LazyValue],
+        learned: set[Step],
+        earlier: dict[int, nd.NDArray],
+    ) -> bool:
+        """Returns True if the part ran on stock's kernels, because ours would be slower."""
         places = {step: number for number, step in enumerate(steps)}
         arrays: list[nd.NDArray] = []
         numbers: dict[int, int] = {}
+        hidden: set[int] = set()
 
         def source(x: Any) -> Any:
             if type(x) is LazyValue:
                 if x.step in places:
                     return places[x.step], x.slot
+                if x.step in learned:
+                    hidden.add(numbers.get(id(x.array), len(arrays)))
                 x = x.array
             if id(x) not in numbers:
                 numbers[id(x)] = len(arrays)
@@ -226,13 +260,12 @@ class Trace:
         lazies = [lazy for step in steps for lazy in step.results if lazy in wanted]
         outputs = tuple(map(source, lazies))
         weights = frozenset(numbers[key] for key in self.weights if key in numbers)
-        model, order = model_of(program, outputs, weights)
+        model, order = model_of(program, outputs, weights, frozenset(hidden))
         with weight_status.computed_by(self.weights) if weights else nullcontext():
             results = launch(model, [arrays[i] for i in order], earlier=earlier)
         for lazy, array in zip(lazies, results, strict=True):
             lazy.array = array
-        if model.latest and model.latest.is_slower:
-            self._note_slower(steps)
+        return bool(model.latest and model.latest.is_slower)
 
     def _note_slower(self, steps: list[Step]) -> None:
         """These products ran on stock's kernels, so next time they need not start a trace."""
@@ -252,9 +285,11 @@ def was_slower(inputs: Sequence[nd.NDArray]) -> bool:
 
 
 @functools.lru_cache(_MOST_MODELS)
-def model_of(program: Any, outputs: Any, weights: frozenset[int]) -> tuple[Model, list[int]]:
+def model_of(
+    program: Any, outputs: Any, weights: frozenset[int], hidden: frozenset[int]
+) -> tuple[Model, list[int]]:
     """The model of a trace's structure, and the numbers of its inputs in the model's order."""
-    symbol = joined(program, outputs)
+    symbol = joined(program, outputs, hidden)
     order = [int(name) for name in symbol.list_inputs()]
     positions = {i for i, number in enumerate(order) if number in weights}
     # Only a Parameter's array can remember that its layer is faster in stock, and skip the trace.
