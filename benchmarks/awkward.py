@@ -2,6 +2,8 @@
 
 python benchmarks/awkward.py
 python benchmarks/awkward.py "changing scalar" "constant scalar"
+
+The row for GPVAR needs GluonTS, which the environment of `make test-clients` has.
 """
 
 import argparse
@@ -14,7 +16,7 @@ from pathlib import Path
 
 from sides.awkward import STEPS
 from sides.workloads import processor
-from steps import Side
+from steps import TURN_SECONDS, Side
 
 
 def mebibytes(side: Side) -> str:
@@ -27,10 +29,16 @@ def mebibytes(side: Side) -> str:
 def measure(name: str, rounds: int, threads: int) -> str:
     with ExitStack() as stack:
         command = [sys.executable, "-m", "sides.awkward", name]
-        stock, ours = (Side(stack, [*command, x], threads, 120, None) for x in ("stock", "ours"))
-        for _ in range(rounds):
-            stock.take_turn()
-            ours.take_turn()
+        stock, ours = sides = [
+            Side(stack, [*command, x], threads, 120, None, waits=False) for x in ("stock", "ours")
+        ]
+        for side in sides:
+            side.wait()
+        # A short step gets twice the rounds: they are cheap, and its times are noisier.
+        for turn in range(2 * rounds):
+            if turn < rounds or max(stock.rounds, default=0) < TURN_SECONDS:
+                for side in sides:
+                    side.take_turn(str(TURN_SECONDS))
         if stock.failure or ours.failure:
             return f"| {name} | {stock.failure or ours.failure} | | | |"
         memory = " | ".join(map(mebibytes, (stock, ours)))

@@ -19,6 +19,9 @@ _stock_bind = mx.sym.Symbol.bind
 
 
 class UnboundExecutor(mx.executor.Executor):
+    #: What `debug_str` gave before stock's graph was freed, if there was one.
+    description = ""
+
     def __init__(
         self, like: Any, source: Any, arguments: list[Any], gradients: Any, outputs: list[Any]
     ) -> None:
@@ -35,7 +38,7 @@ class UnboundExecutor(mx.executor.Executor):
         setattr(self, HEADS, outputs_with_head_gradients(like))
 
     def debug_str(self) -> str:
-        return vars(self).get("description") or super().debug_str()
+        return self.description or super().debug_str()
 
     def __getattr__(self, name: str) -> Any:
         if name != "handle":
@@ -102,7 +105,7 @@ def stripped(executor: Any, source: Any) -> UnboundExecutor | None:
         return None
     arrays = executor.arg_arrays, executor.grad_arrays, executor.outputs
     unbound = UnboundExecutor(executor, source, *arrays)
-    vars(unbound)["description"] = executor.debug_str()  # a Module asks for it at once
+    unbound.description = executor.debug_str()  # a Module asks for it at once
     return unbound
 
 

@@ -69,8 +69,8 @@ def update_fused(
         if dense and (earlier := _earlier_step(optimizer, *columns, needs_master=needs_master)):
             _push(optimizer, earlier.step, columns[0])
             return sparse
-        left = update_fused(optimizer, kernel, dense, needs_master) if dense else []
-        kept = set(map(id, sparse + left))
+        rest = update_fused(optimizer, kernel, dense, needs_master) if dense else []
+        kept = set(map(id, sparse + rest))
         return [update for update in updates if id(update) in kept]
     # The core refuses a state that lacks a master or is on another device. Mend it, and retry once.
     for is_last_try in False, True:

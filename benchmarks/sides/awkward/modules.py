@@ -1,6 +1,7 @@
 """Programs that use the Module API."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
@@ -19,7 +20,7 @@ def _predictor(symbol: sym.Symbol, shape: tuple[int, ...]) -> mx.mod.Module:
     return module
 
 
-def serving(shapes: list[tuple[int, ...]], as_module: bool) -> Step:
+def serving(shapes: Sequence[tuple[int, ...]], as_module: bool) -> Step:
     """Serves a ResNet-18 on inputs of these shapes in turn."""
     net = gluon.model_zoo.vision.resnet18_v1()
     images = [nd.random.normal(shape=shape) for shape in shapes]
@@ -53,7 +54,7 @@ def quantized() -> Step:
 
 
 def dropped_modules() -> Step:
-    """Makes 100 Modules, each of which serves one request and is dropped."""
+    """Makes 20 Modules, each of which serves one request and is dropped."""
     x = nd.random.normal(shape=(4, 16, 32, 32))
 
     def serve_once() -> Any:
@@ -64,7 +65,7 @@ def dropped_modules() -> Step:
         module.init_params(mx.init.Xavier())
         module.predict(x).wait_to_read()
 
-    return lambda: [serve_once() for _ in range(100)]
+    return lambda: [serve_once() for _ in range(20)]
 
 
 def capsules(batch: int = 4) -> Step:

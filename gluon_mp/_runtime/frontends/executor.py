@@ -34,7 +34,7 @@ class _Bound:
 
     def __init__(self, executor: Any) -> None:
         found = binding_of(executor)
-        self.group, self.model, self.trains = found.group, found.model, found.trains
+        self.model, self.trains = found.model, found.trains
         #: Whether the last forward pass was ours, and its mode.
         self.is_ours = self.is_recorded = self.was_training = False
         #: The results of that pass, while it is recorded; and whether `backward` has used them.
@@ -42,10 +42,12 @@ class _Bound:
         self.has_run_backward = False
         #: After a forward pass that was not recorded, it detects writes to the inputs.
         self.watch: watch.Watch | None = None
-        self._tracking = self.group.arguments(self.model, found.arrays)
+        self._tracking = found.group.arguments(self.model, found.arrays)
         self._arguments = {id(each.argument.array): each.argument for each in self._tracking}
         self._arrays = [each.argument.array for each in self._tracking]
         self._repeats = Repeats()
+        # Attributes are freed in order, and the group must go after the weights: see its `__del__`.
+        self.group = found.group
 
     def run(self, recording: bool, training: bool) -> list[nd.NDArray]:
         self.results, self.watch, self.is_ours = [], None, False

@@ -5,9 +5,11 @@ with their packed copies, makes that as cheap as a new shape is for a hybridized
 manual forbids using such executors in parallel, so nothing here is locked.
 """
 
+import ctypes
 import functools
 import inspect
 import json
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +22,7 @@ from ..._ir.graph import VARIABLE, Role
 from ..._mxnet import binding, storage, unbound
 from ..._mxnet.arrays import is_on_cpu
 from ..._mxnet.patches import Hold
+from ..._native import program
 from ..._policy.levels import Policy
 from .. import scope
 from ..launch.input_specs import TrackedArray
@@ -74,6 +77,14 @@ class Group:
         self._parameters: dict[str, Tracking] = {}
         #: Weak references to the executors' states that hold a recorded pass, oldest first.
         self.recorded: list[Any] = []
+
+    def __del__(self) -> None:
+        """Returns a dropped Module's pages, since malloc seldom reuses a freed aligned block."""
+        if self._parameters and not sys.is_finalizing():
+            self._parameters.clear()  # this frees the packed weights
+            if core := program.core():
+                core.gmp_release_memory()
+            ctypes.CDLL(None).malloc_trim(0)
 
     def model_for(self, executor: Any) -> Model:
         if _MODEL not in vars(executor):
