@@ -7,7 +7,7 @@ binds if something needs stock's executor after all: a monitor, `debug_str`, or 
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 from mxnet import nd
@@ -67,10 +67,18 @@ class UnboundExecutor(mx.executor.Executor):
         """`_bound` owns the handle."""
 
 
-def reshaped(
+class Reshape(NamedTuple):
+    arguments: list[Any]
+    gradients: list[Any]
+    output_shapes: list[tuple[int, ...]]
+    #: Whether all its arrays are views of the original executor's.
+    is_in_place: bool
+
+
+def plan_reshape(
     executor: Any, partial_shaping: bool = False, allow_up_sizing: bool = False, **shapes: Any
-) -> UnboundExecutor | None:
-    """What `executor.reshape` would give; None for the unusual cases and errors, left to stock."""
+) -> Reshape | None:
+    """The arrays that `executor.reshape` would give; None for unusual cases and errors."""
     symbol, arrays = executor._symbol, executor.arg_arrays
     gradients = executor.grad_arrays or [None] * len(arrays)
     try:
@@ -83,20 +91,25 @@ def reshaped(
     is_plain = all(type(x) is nd.NDArray for x in executor.outputs)
     if not (is_known and is_plain and of_states == [x.shape for x in executor.aux_arrays]):
         return None
-    arguments, gradients = list(arrays), list(gradients)
+    arguments, gradients, is_in_place = list(arrays), list(gradients), True
     for i, (name, shape) in enumerate(zip(symbol.list_arguments(), of_arguments, strict=True)):
         if shape == arrays[i].shape:
             continue
         grows = math.prod(shape) > arrays[i].size
+        is_in_place &= not grows
         is_allowed = (partial_shaping or name in shapes) and (allow_up_sizing or not grows)
         for owner in arguments, gradients:
             if (x := owner[i]) is not None:
                 if not is_allowed or type(x) is not nd.NDArray:
                     return None
                 owner[i] = nd.zeros(shape, x.context, x.dtype) if grows else _front(x, shape)
-    pairs = zip(of_outputs, executor.outputs, strict=True)
+    return Reshape(arguments, gradients, of_outputs, is_in_place)
+
+
+def reshaped(executor: Any, plan: Reshape) -> UnboundExecutor:
+    pairs = zip(plan.output_shapes, executor.outputs, strict=True)
     outputs = [nd.zeros(shape, old.context, old.dtype) for shape, old in pairs]
-    return UnboundExecutor(executor, executor, arguments, gradients, outputs)
+    return UnboundExecutor(executor, executor, [*plan.arguments], [*plan.gradients], outputs)
 
 
 def stripped(executor: Any, source: Any) -> UnboundExecutor | None:

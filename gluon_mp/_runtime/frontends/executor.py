@@ -17,7 +17,6 @@ from ..._warnings import warn_once
 from .. import scope
 from ..launch.input_specs import tracked_arrays, wants_gradient
 from ..launch.launch import launch, tally
-from ..launch.repeat import Repeats
 from .backward import freeing_activations
 from .executor_groups import TOO_SMALL, binding_of, converted, why_stock
 
@@ -34,7 +33,7 @@ class _Bound:
 
     def __init__(self, executor: Any) -> None:
         found = binding_of(executor)
-        self.model, self.trains = found.model, found.trains
+        self.group, self.model, self.trains = found.group, found.model, found.trains
         #: Whether the last forward pass was ours, and its mode.
         self.is_ours = self.is_recorded = self.was_training = False
         #: The results of that pass, while it is recorded; and whether `backward` has used them.
@@ -42,12 +41,8 @@ class _Bound:
         self.has_run_backward = False
         #: After a forward pass that was not recorded, it detects writes to the inputs.
         self.watch: watch.Watch | None = None
-        self._tracking = found.group.arguments(self.model, found.arrays)
-        self._arguments = {id(each.argument.array): each.argument for each in self._tracking}
-        self._arrays = [each.argument.array for each in self._tracking]
-        self._repeats = Repeats()
-        # Attributes are freed in order, and the group must go after the weights: see its `__del__`.
-        self.group = found.group
+        self._binding, self._arguments, self._repeats = found, found.arguments, found.repeats
+        self._arrays = [argument.array for argument in self._arguments.values()]
 
     def run(self, recording: bool, training: bool) -> list[nd.NDArray]:
         self.results, self.watch, self.is_ours = [], None, False

@@ -27,6 +27,7 @@ from ..._policy.levels import Policy
 from .. import scope
 from ..launch.input_specs import TrackedArray
 from ..launch.launch import Model
+from ..launch.repeat import Repeats
 from .executor_floor import Floor
 
 Original = Callable[..., Any]
@@ -34,6 +35,7 @@ _GROUP, _MODEL, _BINDING = "_gluon_mp_group", "_gluon_mp_model", "_gluon_mp_bind
 TOO_SMALL = "is too small to gain"
 #: A graph with static memory is quicker but keeps its buffers, so a group has only this many.
 _MOST_STATIC = 4
+_MOST_RESHAPES = 64
 #: Maps the JSON of each result of `amp.convert_symbol` to the model that an executor runs for it,
 #: with a hold on the patches.
 converted: dict[str, tuple[Model, Hold]] = {}
@@ -57,11 +59,30 @@ class Argument(TrackedArray):
         return None if self._role is Role.INPUT and self._request == "add" else self._request
 
 
+class _Pages:
+    """Returns a dropped Module's pages to the system, once its last argument has been released.
+
+    malloc seldom reuses a freed aligned block, so they would otherwise pile up.
+    """
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            if core := program.core():
+                core.gmp_release_memory()
+            ctypes.CDLL(None).malloc_trim(0)
+
+
 class Tracking:
     """Keeps an `Argument` in `tracked_arrays` while an executor or a group refers to this."""
 
-    def __init__(self, argument: Argument, key: Any) -> None:
-        self.argument, self.key = argument, key
+    def __init__(self, bound: binding.Bound, role: Role, pages: _Pages) -> None:
+        self.argument, self._bound, self._pages = Argument(bound, role), bound, pages
+
+    def is_for(self, bound: binding.Bound) -> bool:
+        """Whether `bound` has the same memory, gradient and request."""
+        pairs = zip(bound[:2], self._bound[:2], strict=True)
+        is_same = all(a is b or _memory(a) == _memory(b) for a, b in pairs)
+        return is_same and bound.request == self._bound.request
 
     def __del__(self) -> None:
         self.argument.release()
@@ -78,13 +99,9 @@ class Group:
         #: Weak references to the executors' states that hold a recorded pass, oldest first.
         self.recorded: list[Any] = []
 
-    def __del__(self) -> None:
-        """Returns a dropped Module's pages, since malloc seldom reuses a freed aligned block."""
-        if self._parameters and not sys.is_finalizing():
-            self._parameters.clear()  # this frees the packed weights
-            if core := program.core():
-                core.gmp_release_memory()
-            ctypes.CDLL(None).malloc_trim(0)
+    @functools.cached_property
+    def _pages(self) -> _Pages:
+        return _Pages()
 
     def model_for(self, executor: Any) -> Model:
         if _MODEL not in vars(executor):
@@ -113,12 +130,11 @@ class Group:
         found = []
         for name, each in bound.items():
             if name not in parameters:
-                found.append(Tracking(Argument(each, Role.INPUT), None))
+                found.append(Tracking(each, Role.INPUT, self._pages))
                 continue
-            key = _memory(each.array), _memory(each.gradient), each.request
-            if name not in self._parameters or self._parameters[name].key != key:
+            if name not in self._parameters or not self._parameters[name].is_for(each):
                 role = Role.FROZEN if each.request == "null" else Role.WEIGHT
-                self._parameters[name] = Tracking(Argument(each, role), key)
+                self._parameters[name] = Tracking(each, role, self._pages)
             found.append(self._parameters[name])
         return found
 
@@ -143,6 +159,9 @@ class Binding:
         names = self.model.symbol.list_inputs()
         self.arrays = binding.arrays_of(executor, names)
         self.trains = any(each.request != "null" for each in self.arrays.values())
+        self.repeats = Repeats()
+        #: Earlier reshapes of the executor that allocated nothing, by their arguments.
+        self.reshapes: dict[str, tuple[unbound.Reshape, Binding]] = {}
         self.obstacle = ""
         if not names:
             self.obstacle = "has no input"
@@ -155,8 +174,14 @@ class Binding:
 
     @functools.cached_property
     def is_small(self) -> bool:
-        is_local = all(is_on_cpu(each.array) for each in self.arrays.values())
+        is_local = is_on_cpu(next(iter(self.arrays.values())).array)
         return is_local and self.group.floor_of(self.model).is_small(self.arrays)
+
+    @functools.cached_property
+    def arguments(self) -> dict[int, Argument]:
+        """The model's inputs in order, by the `id` of their arrays."""
+        self._tracking = self.group.arguments(self.model, self.arrays)
+        return {id(each.argument.array): each.argument for each in self._tracking}
 
 
 def binding_of(executor: Any) -> Binding:
@@ -183,14 +208,30 @@ def _if_ours(executor: Any, **shared: Any) -> Any:
     return None if why_stock(executor, policy) else executor
 
 
+def _unbound_reshape(executor: Any, shared: dict[str, Any], args: Any, kwargs: Any) -> Any:
+    """The reshaped executor if we will run it. Equal reshapes share one `Binding`."""
+    earlier, key = binding_of(executor).reshapes, repr((args, kwargs, mx.util.is_np_shape()))
+    if key in earlier:
+        plan, found = earlier[key]
+        return _if_ours(unbound.reshaped(executor, plan), **shared, **{_BINDING: found})
+    if (new := unbound.plan_reshape(executor, *args, **kwargs)) is None:
+        return None
+    reshaped = _if_ours(unbound.reshaped(executor, new), **shared)
+    if reshaped and new.is_in_place:
+        if len(earlier) >= _MOST_RESHAPES:
+            earlier.clear()
+        earlier[key] = new, binding_of(reshaped)
+    return reshaped
+
+
 def reshape(original: Original, executor: Any, *args: Any, **kwargs: Any) -> Any:
     """Around `Executor.reshape`. A Module drops each reshaped executor, but keeps the first."""
     group = group_of(executor)
     shared = {_GROUP: group, _MODEL: group.model_for(executor)}
     policy = scope.casting_policy()
     may_be_ours = policy and not (autograd.is_recording() or why_stock(executor, policy))
-    reshaped = unbound.reshaped(executor, *args, **kwargs) if may_be_ours else None
-    reshaped = _if_ours(reshaped, **shared) or original(executor, *args, **kwargs)
+    reshaped = _unbound_reshape(executor, shared, args, kwargs) if may_be_ours else None
+    reshaped = reshaped or original(executor, *args, **kwargs)
     vars(reshaped).update(shared)
     return reshaped
 

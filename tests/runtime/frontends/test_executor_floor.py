@@ -71,3 +71,13 @@ def test_a_bucket_binds_in_stock_only_when_stock_runs_it():
     assert 1e-4 < error_of(bucket) < 0.02 and "handle" not in vars(bucket)
     amp.reset()
     assert error_of(bucket) < 1e-5
+
+
+def test_equal_reshapes_have_their_own_outputs_and_see_new_values():
+    amp.init("bfloat16")
+    original = bound(700)
+    first, second = (original.reshape(data=(600, WIDTH)) for _ in range(2))
+    before = floats(first.forward()[0])
+    for array in original.arg_arrays:
+        array[:] = np.random.normal(size=array.shape)
+    assert 1e-4 < error_of(second) < 0.02 and (floats(first.outputs[0]) == before).all()
