@@ -103,6 +103,7 @@ MIXED = (
     Patch(nd.NDArray, "stype", lazy.stype),
     *(Patch(c, n, lazy.device) for c in (nd.NDArray, mx.np.ndarray) for n in ("context", "ctx")),
     # Quicker forms of stock's checks, which pay for the other patches.
+    Patch(nd.NDArray, "__setitem__", shortcuts.assign),
     Patch(register, "_verify_all_legacy_ndarrays", shortcuts.check_legacy_arguments),
     Patch(register, "_verify_all_np_ndarrays", shortcuts.check_numpy_arguments),
     Patch(mx.gluon.block, "_check_all_np_ndarrays", shortcuts.check_numpy_results),

@@ -64,7 +64,7 @@ def update_fused(
     # The core takes no sparse weight. Set those aside, so that the others' step can be repeated.
     if sparse := [update for update in updates if type(update.weight) is _ROW_SPARSE]:
         dense = [update for update in updates if type(update.weight) is not _ROW_SPARSE]
-        update_fused(optimizer, None, sparse, needs_master)
+        _fit_sparse(optimizer, sparse, needs_master)
         columns = list(zip(*dense, strict=True))
         if dense and (earlier := _earlier_step(optimizer, *columns, needs_master=needs_master)):
             _push(optimizer, earlier.step, columns[0])
@@ -113,6 +113,19 @@ def _identity(weights: Any, grads: Any, states: Any, arrays: Any) -> list[Any]:
     """The objects that a step's rows were made from. `map` runs no Python for each of them."""
     handles = map(attrgetter("handle"), chain(weights, grads, arrays))
     return [*handles, *chain.from_iterable(map(attrgetter("master", "inner", "storage"), states))]
+
+
+def _fit_sparse(optimizer: Any, updates: list[Update], needs_master: bool) -> None:
+    """Fits the states of sparse weights, unless they are the very arrays that it fitted last."""
+    names, weights, grads, states = zip(*updates, strict=True)
+    key, notes = ("fitted", names[0], device_key(weights[0])), notes_of(optimizer)
+    earlier = notes.get(key, [])
+    identity = [needs_master, optimizer._storage, *_identity(weights, grads, states, ())]
+    if len(identity) != len(earlier) or not all(map(is_, identity, earlier)):
+        for update in updates:
+            fit_state(optimizer, update, needs_master)
+        if not any(isinstance(state.inner, list) for state in states):
+            notes[key] = [needs_master, optimizer._storage, *_identity(weights, grads, states, ())]
 
 
 def _remember(optimizer: Any, step: FusedStep, updates: list[Update]) -> None:

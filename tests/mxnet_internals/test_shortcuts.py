@@ -1,6 +1,7 @@
 """Our quicker forms of MXNet's properties and checks answer as stock's do."""
 
 import mxnet as mx
+import numpy
 import pytest
 from mxnet import nd, np, npx
 from mxnet.gluon import nn
@@ -51,3 +52,22 @@ def test_a_hybridized_block_still_refuses_two_devices():
     block.hybridize()
     with pytest.raises(ValueError, match="multiple contexts"):
         block(nd.ones(2), nd.ones(2, mx.cpu(1)))
+
+
+def test_numpy_values_are_assigned_as_in_stock():
+    values = numpy.arange(6.0).reshape(2, 3)
+
+    def assigned():
+        for key, value in (
+            (slice(None), values),
+            (slice(None), values[0]),
+            (slice(None, None, -1), values),
+        ):
+            x = nd.zeros((2, 3), dtype="int32")
+            x[key] = value
+            yield x.asnumpy().tolist()
+        yield nd.array(values.T).asnumpy().tolist()
+
+    expected = list(assigned())
+    amp.init("bfloat16")
+    assert list(assigned()) == expected

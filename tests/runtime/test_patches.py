@@ -35,6 +35,7 @@ def test_each_patch_goes_with_its_last_owner():
     assert {key[1] for key, value in patched().items() if value is not originals[key]} == {
         "data",
         "set_data",
+        "_call_cached_op",
     }
     del trainer
     gc.collect()

@@ -10,10 +10,11 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy
 from mxnet import Context, nd, np
 from mxnet.ndarray.ndarray import _DTYPE_MX_TO_NP
 
-from ..storage import fields_at
+from ..storage import fields_at, short_shape
 
 Original = Callable[..., Any]
 _DENSE = nd.NDArray, np.ndarray
@@ -63,6 +64,14 @@ def _check_of_arguments(wanted: type) -> Callable[..., None]:
 
 #: Around the checks that an operator is not given arrays of the other API.
 check_legacy_arguments, check_numpy_arguments = map(_check_of_arguments, _DENSE)
+
+
+def assign(original: Original, array: nd.NDArray, key: Any, value: Any) -> None:
+    """Around `NDArray.__setitem__`. `nd.array` ends in `array[:] = value`, with equal shapes."""
+    is_whole = type(value) is numpy.ndarray and type(key) is slice and type(array) is nd.NDArray
+    if is_whole and key.start is key.stop is key.step is None and value.shape == short_shape(array):
+        return array._sync_copyfrom(value)
+    return original(array, key, value)
 
 
 def check_numpy_results(original: Original, results: Any) -> None:

@@ -85,3 +85,21 @@ def test_a_float32_batch_norm_takes_a_poolings_layouts(shape, pools_first, hybri
     expected = gradient(flattens=True)
     amp.init("bfloat16")
     assert error(gradient(flattens=False), expected) < 1e-4
+
+
+@pytest.mark.parametrize("is_numpy", [False, True])
+@pytest.mark.parametrize("exponent", [2, 2.5])
+def test_a_power_has_stocks_bits(exponent, is_numpy):
+    values = [*np.random.normal(size=99), 0, -0.0, 1e30, 1e-30, np.inf, np.nan]
+
+    def power_and_gradient():
+        x = nd.array(values).as_np_ndarray() if is_numpy else nd.array(values)
+        x.attach_grad()
+        with autograd.record():
+            y = x**exponent
+        y.backward(x * 3)
+        return [floats(y), floats(x.grad)]
+
+    expected = power_and_gradient()
+    amp.init("bfloat16")
+    np.testing.assert_array_equal(power_and_gradient(), expected)

@@ -18,6 +18,7 @@ from ...._mxnet.arrays import (
     history_of,
     is_on_cpu,
     is_stock_invoke,
+    operator_handle,
 )
 from ...._mxnet.compat import attribute_text
 from ...._mxnet.gluon import blocks
@@ -41,6 +42,7 @@ SMALLEST_PRODUCT = 1 << 21
 _NOTABLE = PRODUCTS | LOSS_HEADS | stock_faults.OPERATORS | {SYNC_NORM}
 #: Those of them whose route depends on more than their size and `stock_faults.applies`.
 _NEVER_QUICK = CONVOLUTIONS | LOSS_HEADS | {"RNN", SYNC_NORM}
+_SQUARES = {"_power_scalar": "square", "_npi_power_scalar": "_npi_square"}
 _HALF_CODES, _HALF_NAMES = {CODES[name] for name in HALVES}, {*HALVES, NUMPY_BFLOAT16}
 
 
@@ -59,6 +61,9 @@ def invoke(
     stock = call_operator if is_stock_invoke(original) else original
     if op in BATCH_NORMS:
         _note_statistics(inputs[3:])
+    elif op in _SQUARES and _is_square(inputs, keys, values):
+        op, keys, values = _SQUARES[op], [], []
+        handle = operator_handle(op)
     # The quick way to stock, for the many calls that `dispatch` would send there anyway.
     if not (thread.observer or (policy and policy.low_ops)):
         for x in inputs:
@@ -98,6 +103,15 @@ def invoke(
     return stock(handle, inputs, keys, values, out, is_numpy, returns_list)
 
 
+def _is_square(inputs: Sequence[nd.NDArray], keys: list[str], values: list[Any]) -> bool:
+    """Whether a model's power is `x ** 2`. `square` gives the same bits, without calling `powf`."""
+    policy, exponent = scope.casting_policy(), dict(zip(keys, values, strict=True)).get("scalar")
+    if not policy or policy.low_ops or scope.thread.observer or str(exponent) not in ("2", "2.0"):
+        return False
+    is_dense = len(inputs) == 1 and not isinstance(inputs[0], nd.sparse.BaseSparseNDArray)
+    return is_dense and _dtype_of(inputs[0]) == FLOAT32 and scope.is_in_model()
+
+
 def _note_statistics(arrays: Sequence[nd.NDArray]) -> None:
     """Makes a skipped step restore a BatchNorm's statistics that are not declared as such."""
     for param in map(parameter_of, arrays):
@@ -112,10 +126,10 @@ def _gains_nothing(
     """True if stock must run this call, whose inputs are not deferred or 16-bit. Else unsure."""
     if "dtype" in keys and str(values[keys.index("dtype")]) in _HALF_NAMES:
         return False
-    if out is not None and (
-        scope.thread.trace or any(_dtype_of(x) in HALVES for x in arrays_in(out))
-    ):
-        return False
+    if out is not None:
+        for x in (out,) if isinstance(out, nd.NDArray) else arrays_in(out):
+            if scope.thread.trace or _dtype_of(x) in HALVES:
+                return False
     if op not in _NOTABLE:
         return True
     attrs = dict(zip(keys, map(attribute_text, values), strict=True))
