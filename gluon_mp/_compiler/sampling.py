@@ -165,11 +165,23 @@ def can_screen(planned: Graph, reader: str) -> bool:
         follows_layer = any(value.node in after_layer for value in node.inputs)
         is_tested = follows_layer and node.op in _TESTED_AFTER_LAYER
         is_stock_layer = node.op in PRODUCTS and annotations.FALLBACK in node.attrs
-        if is_tested or is_stock_layer or _is_opaque(node):
+        # Only the exact test knows the axes of a weight in a product of two general operands.
+        has_weight = node.op in ("batch_dot", "attention") and _has_weight(node)
+        if is_tested or is_stock_layer or has_weight or _is_opaque(node):
             return False
         if follows_layer or node.op in (*_PACKED, "recurrent"):
             after_layer.add(node)
     return bool(after_layer) and reader not in _PERIODIC
+
+
+def _has_weight(product: Node) -> bool:
+    for value in product.inputs[:3]:
+        node = value.node
+        while node.inputs and node.op not in (*_PACKED, "recurrent", "batch_dot", "attention"):
+            node = node.inputs[0].node
+        if node.is_parameter:
+            return True
+    return False
 
 
 def may_draw_random_numbers(planned: Graph) -> bool:

@@ -224,6 +224,11 @@ def address_of(array: nd.NDArray) -> int:
     # A stock convolution that is still reading a weight may queue a change of its layout. The
     # first wait is for such readers, and the second for what they queued.
     check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
+    return address_to_read(array)
+
+
+def address_to_read(array: nd.NDArray) -> int:
+    """The address of an array's current values. Unlike `address_of`, it counts as no write."""
     array.wait_to_read()
     address = ctypes.c_void_p()
     check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))

@@ -144,10 +144,10 @@ def is_constant(param: Parameter) -> bool:
     return isinstance(param, Constant)
 
 
-def host_view(array: nd.NDArray) -> np.ndarray:
+def host_view(array: nd.NDArray, find: Callable[[nd.NDArray], int] = address_of) -> np.ndarray:
     """A NumPy view of a dense CPU array. It is valid until the array is next written."""
     dtype = _dtypes.for_numpy(dtype_of(array))
-    memory = (ctypes.c_char * (array.size * dtype.itemsize)).from_address(address_of(array))
+    memory = (ctypes.c_char * (array.size * dtype.itemsize)).from_address(find(array))
     # The view keeps `memory` alive, and `memory` must keep the NDArray alive.
     vars(memory)["owner"] = array
     return np.frombuffer(memory, dtype).reshape(array.shape)

@@ -6,7 +6,6 @@ estimate counts each side's basic operations from shapes alone, so every run mak
 """
 
 import functools
-import json
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -56,23 +55,15 @@ class Counts(NamedTuple):
 
 
 class Floor:
-    """Decides for one symbol. `is_eager` says that stock would also save tracing its operators."""
+    """Decides for a symbol, given its JSON nodes. If `is_eager`, stock would also save a trace."""
 
-    def __init__(self, symbol: mx.sym.Symbol, is_eager: bool) -> None:
+    def __init__(self, symbol: mx.sym.Symbol, nodes: list[dict[str, Any]], is_eager: bool) -> None:
         self._symbol, self._launch = symbol, _EAGER_LAUNCH if is_eager else _LAUNCH
         self._is_slower = functools.lru_cache(256)(self._compare)
-
-    @functools.cached_property
-    def _is_short(self) -> bool:
-        text = self._symbol.tojson(remove_amp_cast=False)
-        nodes = [node for node in json.loads(text)["nodes"] if node["op"] != VARIABLE]
-        products = {node["op"] for node in nodes} & PRODUCTS
-        has_own_casts = annotations.EDGE in text or any(
-            "subgraphs" in node or definition(node["op"]).precision is Precision.CAST
-            for node in nodes
-        )
-        is_known = bool(products) and products <= _ESTIMATED and not has_own_casts
-        return is_known and len(nodes) <= _MOST_OPERATORS
+        operators = [node for node in nodes if node["op"] != VARIABLE]
+        products = {node["op"] for node in operators} & PRODUCTS
+        is_known = len(operators) <= _MOST_OPERATORS and bool(products) and products <= _ESTIMATED
+        self._is_short = is_known and not any(map(_may_cast, operators))
 
     def may_apply(self, specs: Sequence[InputSpec], target: Target) -> bool:
         """False if the graph runs in 16 bits at any size. float16 on a CPU is for debugging."""
@@ -98,6 +89,11 @@ class Floor:
         margin = _CONVOLUTION_MARGIN if "convolution" in counts.ours else 1
         launch = self._launch * min(machine.thread_count(), _BUSY_THREADS)
         return least <= stock < margin * ours + launch
+
+
+def _may_cast(node: dict[str, Any]) -> bool:
+    is_cast = definition(node["op"]).precision is Precision.CAST
+    return is_cast or "subgraphs" in node or annotations.EDGE in node.get("attrs", {})
 
 
 def count(graph: Graph) -> Counts:

@@ -4,6 +4,7 @@ Hybridized Blocks, eager operators and executors all run their graphs through `l
 """
 
 import functools
+import json
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from contextlib import ExitStack
@@ -34,7 +35,7 @@ from .. import scope
 from . import gradient_routing, loss_heads, single_use
 from .cudnn_check import CudnnCheck
 from .floor import Floor
-from .guard import with_guard
+from .guard import Guard, with_guard
 from .input_specs import InputSpec, spec_of, tracked
 from .repeat import Repeats, versions
 from .weight_cache import PreparedWeights
@@ -95,7 +96,12 @@ class Model:
     def __post_init__(self) -> None:
         #: Maps a key to a list, which is empty until the graph for that key has been compiled.
         self.cache = functools.lru_cache(_MOST_GRAPHS)(lambda *key: [])
-        self.floor = Floor(self.symbol, self.is_eager)
+
+    @functools.cached_property
+    def judges(self) -> tuple[Floor, Guard]:
+        """What decides whether its layers stay in float32: for speed, and for accuracy."""
+        nodes = json.loads(self.symbol.tojson(remove_amp_cast=False))["nodes"]
+        return Floor(self.symbol, nodes, self.is_eager), Guard(self.symbol, nodes)
 
 
 def launch(
@@ -128,10 +134,11 @@ def launch(
         spec_of(x, recording, Role.WEIGHT if i in model.weights else Role.INPUT)
         for i, x in enumerate(arrays)
     )
-    has_floor = not model.conversion and model.floor.may_apply(specs, target)
-    if has_floor and model.floor.applies(arrays, specs):
+    floor, guard = model.judges
+    has_floor = not model.conversion and floor.may_apply(specs, target)
+    if has_floor and floor.applies(arrays, specs):
         target = _in_float32(target)
-    specs, outputs, guard_passes = with_guard(model, arrays, specs, target, _cached)
+    specs, outputs, guard_passes = with_guard(guard, model, arrays, specs, target, _cached)
     compiled = _cached(model, arrays, specs, with_cudnn(target) if on_gpu else target)
     compiled.check_shapes(arrays)
     if on_gpu and not compiled.check_cudnn.approves(arrays, device):

@@ -12,6 +12,7 @@ from mxnet.gluon import nn, rnn
 
 import gluon_mp
 from gluon_mp import amp
+from gluon_mp._mxnet.storage import write_count
 from gluon_mp._runtime.launch import guard
 from tests.runtime.launch.test_guard import PRICES, kept, normal, pricer, probes, trained_on  # noqa: F401
 from tests.support import Model, error, floats, initialize, sequence
@@ -254,3 +255,18 @@ def test_several_contexts_and_numpy_mode(hybrid):
             net(mx.np.random.uniform(size=(32, 8))).wait_to_read()
             for x in batches[::-1]:
                 assert error(net(x).asnumpy(), expected) < 0.02
+
+
+def test_checking_a_large_input_is_no_write_to_it():
+    # The core refuses a backward pass if the engine has counted a write to such an input.
+    x, layers = normal((64, 8, 32, 32)), [gluon.nn.BatchNorm(), gluon.nn.Conv2D(8, 3)]
+    net = initialize(sequence(gluon.nn.Conv2D(8, 1), *layers), x[:1])
+    amp.init("bfloat16", target_precision_ops=["Convolution"])
+    net.hybridize()
+    x.wait_to_read()
+    before = write_count(x)
+    with autograd.record():
+        outputs = [net(x) for _ in range(4)]
+    autograd.backward(outputs)
+    nd.waitall()
+    assert write_count(x) == before

@@ -18,7 +18,8 @@ constexpr double kNearOverflow = 65504. / 8;
 constexpr i64 kFewestRows = 4;
 constexpr double kServedDeviation = 0.25, kGateRange = 2;
 constexpr double kLeastActive = 1. / 16;
-constexpr i64 kSampledRows = 64, kSampledFilters = 32;
+// A sample of a wide tensor has fewer rows, as in the exact test, which takes half as many values.
+constexpr i64 kSampledRows = 64, kSampledValues = 1 << 13, kSampledFilters = 32;
 // The position of an RNN's first weight among its inputs.
 constexpr size_t kRecurrentWeights = 4;
 
@@ -44,9 +45,9 @@ Shape spread(i64 count, i64 most) {
 }
 
 // The largest mean squared error of rounding values with this mean square to `dtype`.
-double rounding_noise(double mean_square, int dtype) {
+GMP_INLINE double rounding_noise(double mean_square, int dtype) {
   const double spacing = dtype == kF16 ? 0x1p-10 : 0x1p-7, subnormal = dtype == kF16 ? 0x1p-24 : 0;
-  return std::max(mean_square * spacing * spacing, subnormal * subnormal) / 12;
+  return std::max(mean_square * spacing * spacing, subnormal * subnormal) * (1. / 12);
 }
 
 // The error's share of a signal, from their mean squares. It is 1 at most, and 1 for a NaN.
@@ -66,12 +67,15 @@ struct Moments {
   // A row is `channels` adjacent values. `offset`, if given, is subtracted from the tensor first.
   Moments(const Tensor& tensor, i64 channels, const Tensor& offset = {})
       : mean(channels), mean_square(channels), nonzero(channels) {
-    const Shape sampled = spread(tensor.size() / channels, kSampledRows);
+    const Shape sampled =
+        spread(tensor.size() / channels,
+               std::clamp(kSampledValues / channels, kSampledRows / 4, kSampledRows));
     rows = sampled.size();
     std::vector<float> values(channels), less(channels), peaks(channels);
     for (i64 row : sampled) {
       tensor.read(row * channels, channels, values.data());
       if (offset) offset.read(row * channels, channels, less.data());
+#pragma omp simd
       for (i64 c = 0; c < channels; ++c) {
         const double value = values[c] - less[c];
         mean[c] += value, mean_square[c] += value * value, nonzero[c] += values[c] != 0;
@@ -131,11 +135,14 @@ double loss_of_input(const Moments& data, int dtype) {
 double noise_of_sum(const Moments& data, const Tensor& weight, i64 filter, i64 length, int dtype) {
   const Numbers values = read(weight, filter * length, length);
   const i64 kernel_size = length / data.mean.size();
+  Numbers squares(data.mean.size());
+  for (i64 k = 0; k < kernel_size; ++k)
+    for (size_t c = 0; c < squares.size(); ++c)
+      squares[c] += values[c * kernel_size + k] * values[c * kernel_size + k];
   double noise = 0;
-  for (size_t c = 0; c < data.mean.size(); ++c) {
-    const double* first = &values[c * kernel_size];
-    const double w = std::inner_product(first, first + kernel_size, first, 0.);
-    const double x = data.mean_square[c];
+#pragma omp simd reduction(+ : noise)
+  for (size_t c = 0; c < squares.size(); ++c) {
+    const double w = squares[c], x = data.mean_square[c];
     noise += w * rounding_noise(x, dtype) + rounding_noise(w, dtype) * x;
   }
   return noise;
@@ -234,9 +241,6 @@ double Screen::loss_of(const Instruction& instruction, const Tensors& inputs,
     return loss_of_instance(inputs[0], attrs.number("eps"), dtype_);
   if ((op == "binary" && attrs.flag("subtract")) || (op == "affine" && attrs.has("shift")))
     return loss_of_difference(inputs[0], result, dtype_);
-  // An operand that is not hidden may be a weight, and only the exact test knows its axes.
-  if (op == "batch_dot") return !(is_hidden(0) && is_hidden(1));
-  if (op == "attention") return !(is_hidden(0) && is_hidden(1) && is_hidden(2));
   if (!is_layer(instruction, inputs)) return 0;
 
   const bool is_dense = op == "dense", is_convolution = op == "convolution";

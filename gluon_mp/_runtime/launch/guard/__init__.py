@@ -8,8 +8,6 @@ to call. Later launches look the result up, and now and then check that the inpu
 
 import dataclasses
 import functools
-import json
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -73,18 +71,18 @@ class Verdict(NamedTuple):
 
 
 def with_guard(
+    guard: "Guard",
     model: Any,
     arrays: Arrays,
     specs: tuple[InputSpec, ...],
     target: Target,
     compile_model: Callable[..., Any],
 ) -> Verdict:
-    """`compile_model` takes the other four arguments, and returns the model's compiled graph."""
+    """`compile_model` takes the four arguments before it, and returns the compiled graph."""
     policy = target.setting.policy
     rounds = target.setting.enabled and not target.setting.is_slower
     if not (policy and policy.guard and rounds and target.widen_outputs):
         return Verdict(specs, [], _always)
-    guard = _guards.get(model) or _guards.setdefault(model, _Guard(model.symbol))
     can_wait = functools.partial(input_checks.can_wait_for, guard.has_sync_norm, target.training)
     decision = guard.decision(arrays, policy.dtype, target.training)
     outputs: list[nd.NDArray] = []
@@ -100,11 +98,11 @@ def _always(arrays: Arrays) -> bool:
     return True
 
 
-class _Guard:
+class Guard:
     """The guard's state for one symbol. Eager models of the same structure share a symbol."""
 
-    def __init__(self, symbol: mx.sym.Symbol) -> None:
-        nodes = json.loads(symbol.tojson())["nodes"]
+    def __init__(self, symbol: mx.sym.Symbol, nodes: list[dict[str, Any]]) -> None:
+        """`nodes` are those of the symbol's JSON."""
         self.names: list[str] = symbol.list_inputs()
         weights = _weights_in(nodes)
         #: For the input position of each weight, the status to use if the weight has none of its
@@ -199,9 +197,6 @@ class _Guard:
             f"would lose up to {max(fragile.values()):.0%} of the information there.",
             "nothing is needed, and --no-guard would round them too",
         )
-
-
-_guards: "weakref.WeakKeyDictionary[Any, _Guard]" = weakref.WeakKeyDictionary()
 
 
 def _with_guarded_roles(specs: Sequence[InputSpec], positions: list[int]) -> tuple[InputSpec, ...]:

@@ -4,7 +4,7 @@ import functools
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from mxnet import autograd, nd
@@ -12,7 +12,7 @@ from mxnet import autograd, nd
 from ...._arrays.casts import asnumpy
 from ...._arrays.nesting import arrays_in
 from ...._dtypes import FLOATS
-from ...._mxnet.arrays import dtype_of, first_rows, is_on_cpu
+from ...._mxnet.arrays import address_to_read, dtype_of, first_rows, is_on_cpu
 from ...._mxnet.gluon.buffers import host_view
 from ...._mxnet.gluon.sync_norms import block_spans_devices
 from ... import scope
@@ -24,6 +24,8 @@ _GROWTH = 8
 _VALUES, _ROWS, _COLUMNS = 2**16, 32, 256
 #: A column's standard deviation is estimated only from at least this many rows.
 _FEWEST_ROWS = 4
+#: A channel whose mean^2 / variance is above this is constant: float32 has no smaller differences.
+_CONSTANT = 2.0**46
 #: The models that have trained with a SyncBatchNorm over several devices.
 _synchronised: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -67,52 +69,65 @@ def is_real(data: Sequence[nd.NDArray]) -> bool:
     return any((values != values.flat[0]).any() for values in map(asnumpy, inputs))
 
 
+class _Sample(NamedTuple):
+    #: Flat indices, in one run for each sampled channel. The channels may be on either of two axes.
+    indices: np.ndarray
+    #: Where each run starts, and its length. A run that is too short for a deviation has NaN.
+    starts: np.ndarray
+    lengths: np.ndarray
+
+
 @functools.lru_cache(64)
-def _sample_of(shape: tuple[int, ...]) -> tuple[np.ndarray, ...]:
-    """For each axis that may hold the channels, the flat indices of some rows and channels."""
-    shape, found = shape if len(shape) > 1 else (math.prod(shape), 1), []
+def _sample_of(shape: tuple[int, ...]) -> _Sample:
+    shape, runs = shape if len(shape) > 1 else (math.prod(shape), 1), []
     for axis in {1, len(shape) - 1}:
         channels, inner = shape[axis], math.prod(shape[axis + 1 :])
         count = math.prod(shape) // channels
         # Use odd steps, so that the sample does not stay in one column of an image.
-        rows = np.arange(0, count, count // _ROWS | 1)[:, None]
-        columns = np.arange(0, channels, channels // _COLUMNS | 1)
-        found.append((rows // inner * channels + columns) * inner + rows % inner)
-    return tuple(found)
+        rows = np.arange(0, count, count // _ROWS | 1)
+        columns = np.arange(0, channels, channels // _COLUMNS | 1)[:, None]
+        runs.append((rows // inner * channels + columns) * inner + rows % inner)
+    lengths = np.concatenate([np.full(*each.shape) for each in runs])
+    usable = np.where(lengths >= _FEWEST_ROWS, lengths, np.nan)
+    return _Sample(np.concatenate(runs, None), np.cumsum(lengths) - lengths, usable)
 
 
 def _values_of(x: nd.NDArray) -> np.ndarray:
     """The leading rows of `x`. On a CPU they are read in place, which starts no OpenMP threads."""
     if not (is_on_cpu(x) and dtype_of(x) in FLOATS):
         return asnumpy(first_rows(x, _VALUES))
-    values = host_view(x)
+    values = host_view(x, address_to_read)
     return values[: max(1, _VALUES * len(values) // values.size)] if values.ndim else values
 
 
-def extremes(x: nd.NDArray) -> np.ndarray:
+def extremes(x: nd.NDArray) -> tuple[float, float]:
     """Returns the largest magnitude in a sample of `x`, and the largest |mean| / std of a channel.
 
-    Both are clamped to at least 2, so that changes among harmless small values are not drift.
+    Both are clamped to at least 2, so that changes among harmless small values are not drift. This
+    runs beside small models' calls, so it makes as few calls of NumPy as it can.
     """
-    values, found = _values_of(x), np.full(2, 2.0)
+    values = _values_of(x)
+    indices, starts, lengths = _sample_of(values.shape)
     with np.errstate(all="ignore"):
-        for indices in _sample_of(values.shape):
-            sample = values.take(indices).astype(np.float64)
-            mean = sample.sum(0) / len(sample)
-            variance = np.square(sample - mean).sum(0) / len(sample)
-            offsets = mean / np.sqrt(variance) if len(sample) >= _FEWEST_ROWS else sample[:0]
-            for i, sizes in enumerate((np.abs(sample), np.abs(offsets))):
-                found[i] = sizes.max(initial=found[i], where=np.isfinite(sizes))
-    return found
+        squares = np.square(sample := values.take(indices).astype(np.float64))
+        offsets = np.square(np.add.reduceat(sample, starts)) / lengths
+        offsets /= np.add.reduceat(squares, starts) - offsets
+    largest = np.fmax.reduce(squares, initial=4)
+    if largest == math.inf:
+        largest = squares.max(initial=4, where=squares < math.inf)
+    return math.sqrt(largest), math.sqrt(offsets.max(initial=4, where=offsets < _CONSTANT))
 
 
-def have_drifted(data: Sequence[nd.NDArray], seen: dict[int, np.ndarray]) -> bool:
+def have_drifted(data: Sequence[nd.NDArray], seen: dict[int, tuple[float, ...]]) -> bool:
     """Whether the `extremes` of any input are far above those in `seen`.
 
     `seen` maps an input's position to its extremes so far. New and drifted inputs are stored in it.
     """
     found = dict(enumerate(map(extremes, model_inputs(data))))
-    if all((now <= _GROWTH * seen.setdefault(i, now)).all() for i, now in found.items()):
+    pairs = [
+        pair for i, now in found.items() for pair in zip(now, seen.setdefault(i, now), strict=True)
+    ]
+    if all(now <= _GROWTH * before for now, before in pairs):
         return False
-    seen.update({i: np.maximum(now, seen.get(i, now)) for i, now in found.items()})
+    seen.update({i: tuple(map(max, now, seen[i])) for i, now in found.items()})
     return True
