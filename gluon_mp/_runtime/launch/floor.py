@@ -20,13 +20,15 @@ from ..._ir import annotations
 from ..._ir.graph import VARIABLE, Graph, Node, Source, Value, is_channels_last
 from ..._native import costs, machine
 from ..._native.costs import Pass
-from ..._ops import CONVOLUTIONS, PRODUCTS, Precision, definition
+from ..._ops import PRODUCTS, Precision, definition
 from .input_specs import InputSpec
 
 #: A graph with more operators is never left to stock. Nor is one that takes stock fewer cycles than
 #: `LEAST_CYCLES`, about a quarter of a millisecond, where Python takes most of either side's time.
 _MOST_OPERATORS, LEAST_CYCLES = 12, 6e5
-_ESTIMATED = CONVOLUTIONS | {"FullyConnected", "dot", "_np_dot"}
+#: The products that may go to stock. Its `Deconvolution` is not safe: it can crash in a backward
+#: pass over two batch sizes.
+_ESTIMATED = {"Convolution", "FullyConnected", "dot", "_np_dot"}
 
 #: Cycles for each SIMD multiply-add, element or call. They were fitted to timings of 786 draws of
 #: benchmarks/random_layers.py on one thread of an Ice Lake Xeon. Our rates for a matmul's result
@@ -101,7 +103,7 @@ def count(graph: Graph) -> Counts:
     counts = Counts(Counter(), Counter())
     for node in (node for node in graph.nodes if node.inputs):
         op = node.definition
-        if node.op in CONVOLUTIONS:
+        if node.op == "Convolution":
             _count_convolution(node, Value(node) in graph.outputs, counts)
         elif op.is_product:
             _count_matmul(node, counts)
@@ -142,11 +144,9 @@ def _count_matmul(node: Node, counts: Counts) -> None:
     counts.ours["matmul"] += vectors // 2 if machine.has_native_bfloat16() else vectors
 
 
-def _count_convolution(node: Node, is_output: bool, counts: Counts) -> None:
-    # A transposed convolution is the input gradient of an ordinary one.
-    is_transposed = node.op == "Deconvolution"
-    ends = [(node.inputs[0], bool(node.inputs[0].node.source)), (Value(node), is_output)]
-    (x, x_is_edge), (y, y_is_edge) = ends[::-1] if is_transposed else ends
+def _count_convolution(node: Node, y_is_edge: bool, counts: Counts) -> None:
+    x, y = node.inputs[0], Value(node)
+    x_is_edge = bool(x.node.source)
     rank = len(_shape(x)) - 2
     defaults = {"kernel": 1, "stride": 1, "pad": 0, "dilate": 1}
     window = [node.ints(key, rank, default) for key, default in defaults.items()]
@@ -154,8 +154,6 @@ def _count_convolution(node: Node, is_output: bool, counts: Counts) -> None:
     trained = _size(node.inputs[1]) * node.wants_gradient
     counts.ours["packed"] += trained
     for step in _passes(node):
-        if is_transposed and step is not Pass.WEIGHT_GRADIENT:
-            step = Pass(1 - step)
         counts.ours["convolution"] += costs.convolution_cycles(shape, step, x_is_edge, y_is_edge)
         counts.ours["streamed"] += _size(x) * (1 + x_is_edge) + _size(y) * (1 + y_is_edge)
         counts.stock.update(_in_stock(shape, step, trained))

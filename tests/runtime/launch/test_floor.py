@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from mxnet import nd
+from mxnet import autograd, nd
 from mxnet.gluon import nn
 
 from gluon_mp import amp
@@ -92,3 +92,16 @@ def test_the_guard_still_judges_a_layer_that_first_ran_in_float32():
     net(exact(LARGE))
     with pytest.warns(UserWarning, match="keeping"):
         net(nd.random.normal(1000, 1, (4, 30, 16)))
+
+
+def test_a_transposed_convolution_is_never_left_to_stock(hybrid):
+    # With oneDNN, stock crashes in this backward pass.
+    net = nn.Conv2DTranspose(32, 3, 1, 1, in_channels=32)
+    net.initialize()
+    amp.init("bfloat16", layout_optimization=True)
+    net.hybridize(hybrid)
+    with autograd.record():
+        outputs = [net(nd.ones((batch, 32, 8, 8))) for batch in (1, 2)]
+    with program.timed_layers() as layers:
+        autograd.backward(outputs)
+    assert layers and (floats(net.bias.grad()) == 3 * 64).all()
