@@ -19,7 +19,7 @@ _stock_bind = mx.sym.Symbol.bind
 
 
 class UnboundExecutor(mx.executor.Executor):
-    #: What `debug_str` gave before stock's graph was freed, if there was one.
+    #: What `debug_str` gave before stock's graph was freed. It is long, so it is given only once.
     description = ""
 
     def __init__(
@@ -38,7 +38,8 @@ class UnboundExecutor(mx.executor.Executor):
         setattr(self, HEADS, outputs_with_head_gradients(like))
 
     def debug_str(self) -> str:
-        return self.description or super().debug_str()
+        text, self.description = self.description, ""
+        return text or super().debug_str()
 
     def __getattr__(self, name: str) -> Any:
         if name != "handle":

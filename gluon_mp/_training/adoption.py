@@ -15,6 +15,7 @@ from .._mxnet.gluon.buffers import parameter_dtype
 from .._mxnet.trainers import StockTrainer, TrainerInternals, is_horovod
 from .._runtime.scope import active_policy, casting_policy
 from .._warnings import warn_once
+from . import updaters
 from .trainer import Trainer, attach, make_stepper
 from .updaters import StockUpdater, TrainerUpdater, adopt_optimizer, keep_masters
 
@@ -66,7 +67,12 @@ def adopt_module(module: mx.mod.Module) -> None:
     Call it when `init_optimizer` has returned.
     """
     stock = binding.updater_of(module)
-    is_plain = all(dtype_of(weight) == FLOAT32 for weight in binding.weights_of(module))
+    weights = binding.weights_of(module)
+    # The fused step takes no sparse weight, and stock's own updater is quicker for those.
+    may_gain = bool(updaters.default_storage) or all(
+        weight.stype == "default" for weight in weights
+    )
+    is_plain = may_gain and all(dtype_of(weight) == FLOAT32 for weight in weights)
     if casting_policy() and type(stock) is mx.optimizer.Updater and is_plain:
         updater = StockUpdater(adopt_optimizer(stock.optimizer))
         updater.states, updater.states_synced = stock.states, stock.states_synced

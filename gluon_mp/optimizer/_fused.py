@@ -14,7 +14,6 @@ from .._native.packing import Form
 from ._state import Update, leaves_of
 from ._storage import fit_state, next_key
 
-_ROW_SPARSE = nd.sparse.RowSparseNDArray
 _PADDING = (0,) * MAX_STATES
 #: A row without arrays, which the core rejects.
 _UNFIT = (0, 0, 0, *_PADDING, 0, 0)
@@ -61,17 +60,6 @@ def update_fused(
         for update in updates:
             fit_state(optimizer, update, needs_master)
         return updates
-    # The core takes no sparse weight. Set those aside, so that the others' step can be repeated.
-    if sparse := [update for update in updates if type(update.weight) is _ROW_SPARSE]:
-        dense = [update for update in updates if type(update.weight) is not _ROW_SPARSE]
-        _fit_sparse(optimizer, sparse, needs_master)
-        columns = list(zip(*dense, strict=True))
-        if dense and (earlier := _earlier_step(optimizer, *columns, needs_master=needs_master)):
-            _push(optimizer, earlier.step, columns[0])
-            return sparse
-        rest = update_fused(optimizer, kernel, dense, needs_master) if dense else []
-        kept = set(map(id, sparse + rest))
-        return [update for update in updates if id(update) in kept]
     # The core refuses a state that lacks a master or is on another device. Mend it, and retry once.
     for is_last_try in False, True:
         rows = [_row(optimizer, update) for update in updates]
@@ -115,19 +103,6 @@ def _identity(weights: Any, grads: Any, states: Any, arrays: Any) -> list[Any]:
     return [*handles, *chain.from_iterable(map(attrgetter("master", "inner", "storage"), states))]
 
 
-def _fit_sparse(optimizer: Any, updates: list[Update], needs_master: bool) -> None:
-    """Fits the states of sparse weights, unless they are the very arrays that it fitted last."""
-    names, weights, grads, states = zip(*updates, strict=True)
-    key, notes = ("fitted", names[0], device_key(weights[0])), notes_of(optimizer)
-    earlier = notes.get(key, [])
-    identity = [needs_master, optimizer._storage, *_identity(weights, grads, states, ())]
-    if len(identity) != len(earlier) or not all(map(is_, identity, earlier)):
-        for update in updates:
-            fit_state(optimizer, update, needs_master)
-        if not any(isinstance(state.inner, list) for state in states):
-            notes[key] = [needs_master, optimizer._storage, *_identity(weights, grads, states, ())]
-
-
 def _remember(optimizer: Any, step: FusedStep, updates: list[Update]) -> None:
     names, weights, grads, states = zip(*updates, strict=True)
     if not any(isinstance(state.inner, list) for state in states):  # a list can change in place
@@ -137,27 +112,20 @@ def _remember(optimizer: Any, step: FusedStep, updates: list[Update]) -> None:
         notes_of(optimizer)["fused", names[0], device_key(weights[0])] = earlier
 
 
-def _earlier_step(
-    optimizer: Any, indices: Any, weights: Any, grads: Any, states: Any, *, needs_master: bool
-) -> _Earlier | None:
-    """An earlier step on the very same arrays, if the kernel can still take it."""
-    try:
-        earlier = notes_of(optimizer)["fused", indices[0], device_key(weights[0])]
-        identity = _identity(weights, grads, states, earlier.arrays)
-    except (AttributeError, LookupError, TypeError):
-        return None
-    is_same = len(identity) == len(earlier.identity) and len(indices) == len(weights) == len(grads)
-    if not (is_same and all(map(is_, identity, earlier.identity))) or optimizer._storage:
-        return None
-    return earlier if earlier.step.fits(optimizer, needs_master) else None
-
-
 def repeat_fused(
     optimizer: Any, indices: Any, weights: Any, grads: Any, states: Any, needs_master: bool
 ) -> bool:
     """Applies updates of the very same arrays as an earlier call's. False if they are others."""
-    earlier = _earlier_step(optimizer, indices, weights, grads, states, needs_master=needs_master)
-    if earlier:
-        begin_call(optimizer, indices, earlier.device)
-        _push(optimizer, earlier.step, indices)
-    return bool(earlier)
+    try:
+        earlier = notes_of(optimizer)["fused", indices[0], device_key(weights[0])]
+        identity = _identity(weights, grads, states, earlier.arrays)
+    except (AttributeError, LookupError, TypeError):
+        return False
+    is_same = len(identity) == len(earlier.identity) and len(indices) == len(weights) == len(grads)
+    if not (is_same and all(map(is_, identity, earlier.identity))):
+        return False
+    if optimizer._storage or not earlier.step.fits(optimizer, needs_master):
+        return False
+    begin_call(optimizer, indices, earlier.device)
+    _push(optimizer, earlier.step, indices)
+    return True

@@ -185,16 +185,3 @@ def test_gluonnlps_bertadam_gets_the_fused_step(monkeypatch):
     expected = run(BERTAdam(**options))
     monkeypatch.setattr(BERTAdam, "update", None)
     np.testing.assert_allclose(run(with_masters(BERTAdam(**options))), expected, rtol=1e-5)
-
-
-def test_dense_weights_beside_a_sparse_one_follow_stock_step_after_step():
-    def trained(optimizer):
-        kinds = "default", "row_sparse", "default"
-        weights = [nd.ones((4, 2)).tostype(kind) for kind in kinds]
-        grads = [nd.full((4, 2), i + 1.0).tostype(kind) for i, kind in enumerate(kinds)]
-        updater = mx.optimizer.get_updater(optimizer(learning_rate=0.1, momentum=0.5))
-        for _ in range(3):
-            updater([0, 1, 2], grads, weights)
-        return [weight.asnumpy() for weight in weights]
-
-    np.testing.assert_allclose(trained(ours.SGD), trained(mx.optimizer.SGD), rtol=1e-5)

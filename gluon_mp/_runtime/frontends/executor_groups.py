@@ -7,6 +7,7 @@ manual forbids using such executors in parallel, so nothing here is locked.
 
 import ctypes
 import functools
+import hashlib
 import inspect
 import json
 import sys
@@ -90,7 +91,7 @@ class Tracking:
 
 class Group:
     def __init__(self) -> None:
-        self._models: dict[str, Model] = {}
+        self._models: dict[bytes, Model] = {}
         self.is_quantized = functools.cache(lambda model: exported.is_quantized(model.symbol))
         self.floor_of = functools.cache(lambda model: Floor(model.symbol))
         self._parameter_names: dict[Any, set[str]] = {}
@@ -114,7 +115,9 @@ class Group:
         document = json.loads(symbol.tojson(remove_amp_cast=False))
         # Buckets that differ only in their shapes have operators with different automatic names.
         nodes = [n if n["op"] == VARIABLE else {**n, "name": ""} for n in document["nodes"]]
-        key = json.dumps([nodes, document["heads"]], sort_keys=True)
+        key = hashlib.sha256(
+            json.dumps([nodes, document["heads"]], sort_keys=True).encode()
+        ).digest()
         flags = {"static_alloc": len(self._models) < _MOST_STATIC}
         return self._models.setdefault(key, Model(symbol, flags=flags, may_have_trainer=False))
 

@@ -81,3 +81,15 @@ def test_equal_reshapes_have_their_own_outputs_and_see_new_values():
     for array in original.arg_arrays:
         array[:] = np.random.normal(size=array.shape)
     assert 1e-4 < error_of(second) < 0.02 and (floats(first.outputs[0]) == before).all()
+
+
+@pytest.mark.parametrize("stype", ["default", "row_sparse"])
+def test_only_a_module_of_dense_weights_gets_the_fused_step(stype):
+    amp.init("bfloat16")
+    weight = sym.var("weight", shape=(4, 2), stype=stype)
+    loss = sym.make_loss(sym.dot(sym.var("data", stype="csr"), weight))
+    module = mx.mod.Module(loss, label_names=None)
+    module.bind([("data", (3, 4))])
+    module.init_params()
+    module.init_optimizer()
+    assert (type(module._updater) is mx.optimizer.Updater) == (stype == "row_sparse")
