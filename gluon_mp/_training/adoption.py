@@ -69,9 +69,8 @@ def adopt_module(module: mx.mod.Module) -> None:
     stock = binding.updater_of(module)
     weights = binding.weights_of(module)
     # The fused step takes no sparse weight, and stock's own updater is quicker for those.
-    may_gain = bool(updaters.default_storage) or all(
-        weight.stype == "default" for weight in weights
-    )
+    packs_states = any(name != FLOAT32 for name in updaters.default_storage.values())
+    may_gain = packs_states or all(weight.stype == "default" for weight in weights)
     is_plain = may_gain and all(dtype_of(weight) == FLOAT32 for weight in weights)
     if casting_policy() and type(stock) is mx.optimizer.Updater and is_plain:
         updater = StockUpdater(adopt_optimizer(stock.optimizer))
