@@ -53,8 +53,8 @@ def weights(*shapes):
 
 @model
 def mlp_from_scratch(d2l):
-    params = weights((784, 256), 256, (256, 10), 10)
-    batches = [(np.random.normal(size=(64, 784)), integers(0, 10, 64))]
+    params = weights((784, 1024), 1024, (1024, 10), 10)
+    batches = [(np.random.normal(size=(512, 784)), integers(0, 10, 512))]
 
     def net(x):
         return d2l.linreg(np.maximum(d2l.linreg(x, *params[:2]), 0), *params[2:])
@@ -147,8 +147,8 @@ def bert(d2l):
 @model
 def gan(d2l):
     generator, critic = nn.Sequential(), nn.Sequential()
-    generator.add(nn.Conv2DTranspose(32, 4, activation="relu"), nn.Conv2DTranspose(3, 4, 2, 1))
-    critic.add(nn.Conv2D(32, 4, 2, 1), nn.LeakyReLU(0.2), nn.Conv2D(1, 4))
+    generator.add(nn.Conv2DTranspose(256, 4, activation="relu"), nn.Conv2DTranspose(3, 4, 2, 1))
+    critic.add(nn.Conv2D(256, 4, 2, 1), nn.LeakyReLU(0.2), nn.Conv2D(1, 4))
     photos, noise = (np.random.normal(1, 1, (BATCH, *size)) for size in ((3, 8, 8), (20, 1, 1)))
     shared = noise, critic, generator, gluon.loss.SigmoidBCELoss()
     trainers = trainer_of(critic), trainer_of(generator, 1e-4)
