@@ -181,7 +181,7 @@ def _remedy(plain: _Measurement, mixed: _Measurement, dtype: str) -> str:
 def _cautions(plain: _Measurement, mixed: _Measurement) -> Iterator[str]:
     """Why a model that is accurate enough may still not be worth serving in 16 bits."""
     if not mixed.used_16_bits:
-        yield "But nothing ran in 16 bits, so this model gains nothing."
+        yield "But nothing ran in 16 bits on this input, so it gains nothing."
     elif mixed.seconds > plain.seconds:
         yield "But it was slower on this input. A larger batch may gain."
 

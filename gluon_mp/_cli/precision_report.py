@@ -6,6 +6,7 @@ from typing import Any
 from .._compiler.passes.keep_float32 import GUARDED
 from .._mxnet.registry import registered_name
 from .._ops import PRODUCTS
+from .._runtime.frontends.executor_groups import TOO_SMALL
 from .._runtime.launch import launch
 from .._runtime.scope import active_policy
 
@@ -38,6 +39,8 @@ def _remedy(why: str, ops: set[str], listed: set[str | None]) -> str:
         return "To undo that, leave them out of --fp32-ops."
     if "cannot hold" in why:
         return "That keeps the results right."
+    if why == f"its executor {TOO_SMALL}":
+        return "That is faster; --target-precision-ops FullyConnected forces 16 bits."
     if "executor" in why or "casting off" in why or "sparse" in why:
         return "The results are float32's."
     if products := sorted((ops & PRODUCTS).difference(listed)):

@@ -271,9 +271,7 @@ def test_sparse_parameters_convert_as_dense_ones(face, command):
 
 def test_check_says_if_a_model_gains_nothing(face, command, capsys):
     command(f"check {FACE} --fp32-ops Convolution,FullyConnected")
-    assert capsys.readouterr().out.endswith(
-        "nothing ran in 16 bits, so this model gains nothing.\n"
-    )
+    assert capsys.readouterr().out.endswith("on this input, so it gains nothing.\n")
 
 
 def edit(change):
