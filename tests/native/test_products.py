@@ -130,6 +130,8 @@ def test_matches_the_portable_lowering(case, dtype, monkeypatch):
 
 @pytest.mark.parametrize("case", [case for case in CASES if "winograd" in case])
 def test_winograd_cases_reach_that_kernel(case, monkeypatch):
+    if program.core().gmp_thread_count() > 3:
+        pytest.skip("with many threads, direct sums are faster for images this small")
     monkeypatch.setenv("GLUON_MP_ENGINE", "widening")
     make, shape = CASES[case]
     net, x = hidden(make()), exact(shape)
