@@ -75,6 +75,10 @@ def load(
                 f"it holds {len(record['trainers'])} trainers, and {len(steppers)} were given; "
                 "give the same trainers in the same order, or none to load the weights alone"
             )
+        # Format versions 1 and 2 may have no shape for a SymbolBlock's parameter.
+        for entry in (entry for each in record["trainers"] for entry in each["parameters"]):
+            if entry["shape"] is None and entry["name"] in tensors:
+                entry["shape"] = tensors[entry["name"]].shape
         best = _best_values(record, tensors, names)
         values, averages = {}, {}
         for param, name in names.items():

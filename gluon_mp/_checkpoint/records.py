@@ -11,7 +11,7 @@ from mxnet import nd
 
 from .._arrays.casts import array, asnumpy
 from .._mxnet.arrays import is_on_cpu
-from .._mxnet.gluon.buffers import classic, host_view
+from .._mxnet.gluon.buffers import classic, host_view, shape_of
 from .._mxnet.optimizers import numbers_of
 from .._mxnet.trainers import TrainerInternals
 from .._native.packing import Form, Packed
@@ -122,7 +122,7 @@ def capture(
         [internals.states_on(device) for device in range(len(internals.updaters))],
     )
     for index in stepper.order:
-        entry = {"name": names[index], "shape": internals.params[index].shape}
+        entry = {"name": names[index], "shape": shape_of(internals.params[index])}
         if index in counts:
             entry["updates"] = counts[index]
         state = next((states[index] for states in by_device if index in states), None)

@@ -12,7 +12,7 @@ from mxnet import gluon, nd
 
 from .._arrays.casts import convert
 from .._dtypes import FLOAT32, HALVES
-from .._mxnet.gluon.buffers import parameter_dtype
+from .._mxnet.gluon.buffers import parameter_dtype, shape_of
 from .._mxnet.gluon.structure import storage_type, stored_as
 from .._mxnet.optimizers import numbers_of
 from .._native.packing import Packed
@@ -50,7 +50,7 @@ def order_of(params: list[gluon.Parameter], given: Any) -> list[int]:
 
 
 def check_shape(param: gluon.Parameter, shape: tuple[int, ...]) -> None:
-    own = param.shape
+    own = shape_of(param)
     if own is not None and not (
         len(own) == len(shape) and all(n <= 0 or n == m for n, m in zip(own, shape, strict=True))
     ):
@@ -202,7 +202,12 @@ def load_states(stepper: SavableStepper, path: File) -> None:
         else:
             record, tensors = archive.read(path, "states")
             names = [entry["name"] for entry in record["parameters"]]
-            saved = decode(record, tensors, _pair(names, stepper))
+            places = _pair(names, stepper)
+            for position, index in places.items():
+                # Format versions 1 and 2 may have no shape for a SymbolBlock's parameter.
+                if (entry := record["parameters"][position])["shape"] is None:
+                    entry["shape"] = shape_of(stepper.internals.params[index])
+            saved = decode(record, tensors, places)
         commit = prepare(stepper, saved)
     commit()
 

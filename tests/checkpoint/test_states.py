@@ -198,3 +198,43 @@ def test_nothing_that_a_pickle_names_is_run(path, tmp_path):
         with pytest.raises(ValueError, match="not a trainer's"):
             sgd(net).load_states(path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("has_shapes", [True, False], ids=["today's file", "a release's file"])
+@pytest.mark.parametrize("content", ["states", "checkpoint"])
+def test_an_imported_model_resumes(content, has_shapes, tmp_path, monkeypatch):
+    original = gluon.nn.HybridSequential()
+    original.add(gluon.nn.Dense(4), gluon.nn.BatchNorm())
+    original.initialize()
+    original.hybridize()
+    original(x := nd.random.normal(shape=(5, 3)))
+    original.export(str(tmp_path / "net"))
+
+    def imported():
+        files = str(tmp_path / "net-symbol.json"), ["data"], str(tmp_path / "net-0000.params")
+        net = gluon.SymbolBlock.imports(*files)
+        return net, gluon_mp.Trainer(net.collect_params(), "adam")
+
+    def train(net, trainer):
+        with autograd.record():
+            loss = (net(x) * nd.arange(20).reshape(5, 4)).square()
+        loss.backward()
+        trainer.step(5)
+        return [param.data().asnumpy().tolist() for param in net.collect_params().values()]
+
+    (net, trainer), (other, resumed), path = imported(), imported(), tmp_path / "saved"
+    assert None in [param.shape for param in net.collect_params().values()]
+    train(net, trainer)
+    with monkeypatch.context() as patch:
+        if not has_shapes:
+            patch.setattr("gluon_mp._checkpoint.records.shape_of", lambda param: param.shape)
+        trainer.save_states(path) if content == "states" else gluon_mp.save_checkpoint(
+            path, net, trainer
+        )
+    if content == "states":
+        for name, param in other.collect_params().items():
+            param.set_data(net.collect_params()[name].data())
+        resumed.load_states(path)
+    else:
+        gluon_mp.load_checkpoint(path, other, resumed)
+    assert train(other, resumed) == train(net, trainer)

@@ -39,6 +39,11 @@ gradient_list: Callable[[Parameter], list[nd.NDArray] | None] = operator.attrget
 _request_of, _handle_of = operator.attrgetter("_grad_req"), operator.attrgetter("handle")
 
 
+def shape_of(param: Parameter) -> Any:
+    """A parameter's shape. Those of a SymbolBlock may have values and yet declare none."""
+    return param._data[0].shape if param._data else param.shape
+
+
 def weights_of(param: Parameter) -> list[nd.NDArray]:
     return classic(param._data or param._check_and_get(None, list))
 
