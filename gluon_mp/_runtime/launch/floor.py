@@ -75,10 +75,12 @@ class Floor:
         is_float32 = all(spec.dtype == FLOAT32 and not spec.is_sparse for spec in specs)
         return is_float32 and target.backend is NATIVE and not costs.is_engine_forced()
 
-    def applies(self, arrays: Sequence[Any], specs: tuple[InputSpec, ...]) -> bool:
-        return self._is_slower(specs, LEAST_CYCLES, *[x.shape for x in arrays])
+    def applies(self, arrays: Sequence[Any], specs: tuple[InputSpec, ...], training: bool) -> bool:
+        return self._is_slower(specs, training, LEAST_CYCLES, *[x.shape for x in arrays])
 
-    def _compare(self, specs: tuple[InputSpec, ...], least: float, *shapes: Any) -> bool:
+    def _compare(
+        self, specs: tuple[InputSpec, ...], training: bool, least: float, *shapes: Any
+    ) -> bool:
         inputs = zip(self._symbol.list_inputs(), shapes, specs, strict=True)
         sources = {name: Source(FLOAT32, s, x.role, x.wants_gradient) for name, s, x in inputs}
         graph = symbols.read(self._symbol, sources)[0]
@@ -86,6 +88,11 @@ class Floor:
         if not is_sized or any(map(is_channels_last, graph.nodes)):
             return False
         counts = count(graph)
+        # Stock's direct kernels reorder a weight in inference. Unless that has four axes, stock can
+        # then no longer write to it, as `load_parameters` does.
+        ranks = {len(_shape(node.inputs[1])) for node in graph.nodes if node.op == "Convolution"}
+        if not training and "direct" in counts.stock and ranks != {4}:
+            return False
         stock = sum(STOCK[name] * n for name, n in counts.stock.items())
         ours = sum(OURS[name] * n for name, n in counts.ours.items())
         margin = _CONVOLUTION_MARGIN if "convolution" in counts.ours else 1

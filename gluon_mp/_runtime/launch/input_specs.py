@@ -91,8 +91,8 @@ class TrackedArray:
         self.is_shared_outside = not is_sparse and storage.is_shared_outside(array)
         #: Its gradient buffer and `grad_req`; None if it has none, or they are not certain.
         self.leaf: Leaf | None = None
-        #: For a weight in eager code: each (recording, data's shape) that is faster in stock.
-        self.slower_at: set[tuple[bool, tuple[int, ...]]] = set()
+        #: For a weight in eager code: each (autograd's mode, data's shape) that is faster in stock.
+        self.slower_at: set[tuple[tuple[bool, bool], tuple[int, ...]]] = set()
         self._node_name: bytes | None = None
         #: The cache key of `_spec`.
         self._key: Any = None

@@ -136,7 +136,7 @@ def launch(
     )
     floor, guard = model.judges
     has_floor = not model.conversion and floor.may_apply(specs, target)
-    if has_floor and floor.applies(arrays, specs):
+    if has_floor and floor.applies(arrays, specs, target.training):
         target = _in_float32(target)
     specs, outputs, guard_passes = with_guard(guard, model, arrays, specs, target, _cached)
     compiled = _cached(model, arrays, specs, with_cudnn(target) if on_gpu else target)

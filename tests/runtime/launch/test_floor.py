@@ -105,3 +105,17 @@ def test_a_transposed_convolution_is_never_left_to_stock(hybrid):
     with program.timed_layers() as layers:
         autograd.backward(outputs)
     assert layers and (floats(net.bias.grad()) == 3 * 64).all()
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("inputs, outputs", [(3, 16), (8, 24), (16, 16), (5, 7)])
+def test_weights_can_be_loaded_after_inference(rank, inputs, outputs, hybrid, tmp_path):
+    net = getattr(nn, f"Conv{rank}D")(outputs, 3, in_channels=inputs)
+    net.initialize()
+    net.save_parameters(str(tmp_path / "net"))
+    amp.init("bfloat16", layout_optimization=True)
+    net.hybridize(hybrid)
+    x = exact((16, inputs, *[round(1000 ** (1 / rank))] * rank))
+    first, *_ = (floats(net(x)) for _ in range(3))
+    net.load_parameters(str(tmp_path / "net"))
+    np.testing.assert_array_equal(floats(net(x)), first)

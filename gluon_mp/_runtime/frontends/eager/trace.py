@@ -274,14 +274,14 @@ class Trace:
             if is_one_product and (weight := tracked(step.inputs[1 % len(step.inputs)])):
                 if len(weight.slower_at) >= _MOST_SLOWER:
                     weight.slower_at.clear()
-                weight.slower_at.add((self.mode[0], step.inputs[0].shape))
+                weight.slower_at.add((self.mode, step.inputs[0].shape))
 
 
 def was_slower(inputs: Sequence[nd.NDArray]) -> bool:
     """Whether a trace with this product, at this size, has been left to stock's kernels."""
     weight = tracked(inputs[1]) if len(inputs) > 1 else None
     known = weight.slower_at if weight else None
-    return (mode()[0], inputs[0].shape) in known if known else False
+    return (mode(), inputs[0].shape) in known if known else False
 
 
 @functools.lru_cache(_MOST_MODELS)
