@@ -1,5 +1,6 @@
 """Gathers the inputs of a hybridized Block's graph as `HybridBlock._call_cached_op` does."""
 
+import functools
 import operator
 from collections.abc import Sequence
 from itertools import chain, compress
@@ -12,7 +13,8 @@ from mxnet.util import is_np_array
 
 _FORWARDS = HybridBlock.forward, SymbolBlock.forward
 _second, _arrays_of = operator.itemgetter(1), operator.attrgetter("_data")
-_handle_of = operator.attrgetter("handle")
+_handle_of, _method_of = operator.attrgetter("handle"), operator.attrgetter("data.__func__")
+_PATCHES = "gluon_mp._mxnet.patches"
 
 
 def build(block: HybridBlock, args: Sequence[Any]) -> nd.CachedOp:
@@ -44,11 +46,6 @@ class GraphInputs:
         self.places = [i for i, (is_data, _) in enumerate(sources) if is_data]
         self._order = [sources[i][1] for i in self.places]
         self._is_parameter = [not is_data for is_data, _ in sources]
-        #: False if a parameter has a `data` method of its own, which may return any array.
-        self.is_plain = all(
-            type(param).data is Parameter.data and "data" not in vars(param)
-            for param in parameters(block)
-        )
         kind = type(block)
         is_stocks = (
             kind.forward in _FORWARDS and kind._call_cached_op is HybridBlock._call_cached_op
@@ -78,9 +75,22 @@ class GraphInputs:
         return list(map(args.__getitem__, self._order)) if is_alike else None
 
     def identity(self, block: HybridBlock) -> list[Any] | None:
-        """A list that compares equal for as long as the parameters have the very same arrays."""
-        params = map(_second, compress(block._cached_op_args, self._is_parameter))
+        """A list that compares equal for as long as the parameters have the very same arrays.
+
+        None if a parameter has no arrays, or a `data` method of its own, which may return any.
+        """
+        params = list(map(_second, compress(block._cached_op_args, self._is_parameter)))
         try:
-            return list(map(_handle_of, chain.from_iterable(map(_arrays_of, params))))
-        except TypeError:  # a parameter has no arrays
-            return None
+            if all(map(_is_stocks, set(map(_method_of, params)))):
+                return list(map(_handle_of, chain.from_iterable(map(_arrays_of, params))))
+        except (AttributeError, TypeError):
+            pass
+        return None
+
+
+@functools.lru_cache(16)
+def _is_stocks(function: Any) -> bool:
+    """Whether a `Parameter.data` is MXNet's own, or that with our patches around it."""
+    while function.__globals__["__name__"] == _PATCHES:
+        function = function.__wrapped__
+    return bool(function.__globals__["__name__"] == Parameter.__module__)

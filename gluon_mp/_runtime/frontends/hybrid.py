@@ -46,7 +46,7 @@ class Traced:
     def repeats(self, block: HybridBlock, device: Any) -> Repeats | None:
         """The earlier launches on the arrays that the Block's parameters have now."""
         identity, (known, by_device) = self.inputs.identity(block), self._repeats
-        if identity is None or not self.inputs.is_plain:
+        if identity is None:
             return None
         if identity != known:
             self._repeats = _, by_device = identity, {}

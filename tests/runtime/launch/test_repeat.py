@@ -101,6 +101,7 @@ CHANGES = {
     "a write": lambda net: net[0].weight.data().__imul__(2),
     "new arrays": lambda net: net.initialize(mx.init.Constant(0.25), force_reinit=True),
     "an array put in by hand": lambda net: net[0].bias._data.__setitem__(0, whole((8,), 4)),
+    "a data method": lambda net: setattr(net[0].bias, "data", lambda ctx=None: whole((8,), 4)),
     "frozen": lambda net: setattr(net[0].weight, "grad_req", "null"),
     "thawed": lambda net: setattr(net[0].bias, "grad_req", "write"),
     "adding": lambda net: setattr(net[0].weight, "grad_req", "add"),
