@@ -70,4 +70,4 @@ def test_an_error_of_a_quarter_in_one_array_is_found(judge):
 def test_a_crash_is_a_finding_and_the_worker_starts_again(judge):
     crash = "import os\nif STATIC: os.abort()"  # only the side under test has STATIC set
     assert "crashes" in str(judge.verdict(crash).differences)
-    assert agreed(judge, program(0), "After the crash:").is_native
+    assert agreed(judge, program(3), "After the crash:").is_native

@@ -133,6 +133,7 @@ def test_a_retained_recurrent_layer_repeats_its_gradients_after_a_step(name, hyb
 
 
 @native
+@pytest.mark.no_size_threshold
 def test_recompute_refuses_a_large_weight_that_has_changed():
     net = sequence(*(nn.Dense(600, "tanh") for _ in range(6)))
     x = exact((4, 600))
