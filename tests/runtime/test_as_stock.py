@@ -15,7 +15,7 @@ import gluon_mp
 from gluon_mp import amp
 from gluon_mp._mxnet.gluon.buffers import host_view
 from tests.runtime.helpers import WRITES, backward, ones
-from tests.support import floats, sequence
+from tests.support import assert_close, exact, floats, initialize, sequence, step
 
 LEVELS = pytest.mark.parametrize("level", ["O1", "O2"])
 
@@ -275,3 +275,23 @@ def test_a_function_before_a_float32_pooling_reads_its_own_gradient():
             y = nd.Pooling(Double()(x * 1), kernel=(2, 2), stride=(2, 2), pool_type="avg") * 1
         y.backward()
         assert (x.grad.asnumpy() == [[0.5, 0.5, 0], [0.5, 0.5, 0], [0, 0, 0]]).all()
+
+
+@pytest.mark.parametrize("calls", [1, 2])
+@pytest.mark.parametrize(
+    "settings",
+    [{"strides": 2, "output_padding": 1}, {"padding": 3, "groups": 2}, {"use_bias": False}],
+)
+def test_a_float32_transposed_convolution_gets_its_gradients(settings, calls, dtype, hybrid):
+    # Stock crashes with two calls, and with one if loss scaling sends gradients to new arrays.
+    net, x = nn.Conv2DTranspose(8, 3, in_channels=8, **settings), exact((2, 8, 7, 9))
+    expected = step(initialize(net, x), [x])
+    amp.init(dtype, fp32_ops=["Deconvolution"])
+    net.hybridize(hybrid)
+    x.attach_grad()
+    with autograd.record():
+        outputs = [net(x) for _ in range(calls)]
+    autograd.backward(outputs, [exact(outputs[0].shape, 50) / calls] * calls)
+    found = {name: floats(param.grad()) for name, param in net.collect_params().items()}
+    found |= {"output 0": floats(outputs[0]), "input 0": floats(x.grad)}
+    assert_close(found, expected, "float16", roundings=0.01)

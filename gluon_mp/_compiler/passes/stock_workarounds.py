@@ -1,12 +1,11 @@
 """Rewrites the operators that stock MXNet's kernels lack or get wrong, in other stock operators."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from ..._ir.graph import VARIABLE, Graph, Node, Replacement, Value, derive, is_channels_last
 from ..._ops import CONVOLUTIONS
 from ..._ops.layout_rules import to_first, to_last
-from .wrong_gradients import CPU_OPERATORS, NUMPY_OPERATORS, correct_gradients
+from .wrong_gradients import CPU_OPERATORS, NUMPY_OPERATORS, as_convolution, correct_gradients
 
 
 def expand_prelu(graph: Graph) -> Graph:
@@ -70,37 +69,12 @@ def avoid_cpu_faults(graph: Graph) -> Graph:
             inputs[:2] = [derive("transpose", [value], axes=to_first(rank)) for value in inputs[:2]]
         attrs = {key: value for key, value in node.attrs.items() if key != "layout"}
         y = Value(node.replace(inputs=inputs, attrs=attrs))
-        # `Deconvolution` corrupts memory if the graph computes its weight, for example by a cast.
-        is_computed = not inputs[1].node.is_parameter
-        if node.op == "Deconvolution" and is_computed and not any(node.ints("target_shape")):
-            y = _as_convolution(y.node, rank - 2)
+        # `Deconvolution` corrupts memory if the graph computes its weight, for example by a cast,
+        # and crashes if that weight's gradient goes to a new array.
+        is_unsafe = not inputs[1].node.is_parameter or inputs[1].node.wants_gradient
+        if node.op == "Deconvolution" and is_unsafe and not any(node.ints("target_shape")):
+            op, inputs, attrs = as_convolution(y.node.inputs, y.node.attrs, derive)
+            y = Value(y.node.replace(op=op, inputs=inputs, attrs=attrs))
         return derive("transpose", [y], axes=to_last(rank)) if is_last else y
 
     return correct_gradients(graph, CPU_OPERATORS).map(rewriter)
-
-
-def _as_convolution(node: Node, count: int) -> Value:
-    """Rewrites a transposed convolution over `count` axes as a plain one.
-
-    That puts zeros between the input's pixels, flips the kernel, and swaps its two channel axes.
-    """
-    x, weight, *bias = node.inputs
-    kernel, dilate, strides = (node.ints(key, count, 1) for key in ("kernel", "dilate", "stride"))
-    axes, groups = tuple(range(2, count + 2)), node.attr("num_group", 1)
-    for axis, stride, extra in zip(axes, strides, node.ints("adj", count), strict=True):
-        if stride > 1:
-            zeros = [derive("zeros_like", [x])] * (stride - 1)
-            x = derive("stack", [x, *zeros], axis=axis + 1, num_args=stride)
-            x = derive("Reshape", [x], shape=(0,) * axis + (-3, -2))
-            x = derive("slice_axis", [x], axis=axis, begin=0, end=extra + 1 - stride or None)
-    weight = derive("Reshape", [derive("reverse", [weight], axis=axes)], shape=(-4, groups, -1, -2))
-    weight = derive("Reshape", [derive("SwapAxis", [weight], dim1=1, dim2=2)], shape=(-3, -2))
-    windows = zip(kernel, dilate, node.ints("pad", count), strict=True)
-    pads = [(size - 1) * gap - pad for size, gap, pad in windows]
-    attrs: dict[str, Any] = {"kernel": kernel, "dilate": dilate, "no_bias": not bias}
-    attrs |= {"num_filter": node.attr("num_filter"), "num_group": groups, "name": node.name}
-    y = derive("Convolution", [x, weight, *bias], pad=tuple(max(pad, 0) for pad in pads), **attrs)
-    for axis, pad in zip(axes, pads, strict=True):
-        if pad < 0:
-            y = derive("slice_axis", [y], axis=axis, begin=-pad, end=pad)
-    return y

@@ -7,7 +7,7 @@ Graphs and eager calls share these rules. An operand is a graph's `Value` or an 
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
-from ..._ir.graph import Graph, Node, Replacement, Value, derive
+from ..._ir.graph import Graph, Node, Replacement, Value, derive, is_channels_last
 from ..._ops import definition, operators_where
 
 Attrs = Mapping[str, str]
@@ -21,7 +21,8 @@ NUMPY_OPERATORS = frozenset({"_npi_where_lscalar", "_npi_where_rscalar", "_npi_m
 SKIPPING_OPERATORS = operators_where(lambda op: op.unwritten_gradients)
 #: These go wrong in oneDNN's kernels, so only on a CPU.
 CPU_OPERATORS = frozenset({"BatchNorm", "FullyConnected"})
-OPERATORS = NUMPY_OPERATORS | SKIPPING_OPERATORS | CPU_OPERATORS
+#: `avoid_cpu_faults` rewrites a graph's `Deconvolution`, once it is channels-first.
+OPERATORS = NUMPY_OPERATORS | SKIPPING_OPERATORS | CPU_OPERATORS | {"Deconvolution"}
 
 
 def goes_wrong(
@@ -30,6 +31,12 @@ def goes_wrong(
     """Whether stock would get a gradient of this call wrong. `op` is one of `OPERATORS`."""
     if op == "FullyConnected":  # with a frozen weight, it leaves its bias's gradient unwritten
         return len(inputs) == 3 and not wants_gradient(inputs[1]) and wants_gradient(inputs[2])
+    if op == "Deconvolution":
+        # It crashes if its weight's gradient goes to an array that has no memory yet, as in a sum
+        # over two calls, in `autograd.grad`, and under automatic loss scaling.
+        node = Node(op, "", [], [], dict(attrs))
+        is_plain = not (is_channels_last(node) or any(node.ints("target_shape")))
+        return is_plain and len(inputs) > 1 and wants_gradient(inputs[1])
     if op == "BatchNorm":
         # Unless its input is NCHW, it reshapes that and the gradient, and raises if either has one
         # of oneDNN's layouts, as a pooling's may. A matrix never has.
@@ -58,6 +65,8 @@ def equivalent(op: str, inputs: Sequence[Any], attrs: Attrs, emit: Callable[...,
     if op == "FullyConnected":
         product = emit(op, inputs[:2], **{**attrs, "no_bias": "True"})
         return "broadcast_add", [product, emit("Reshape", inputs[2:], shape=(-1,))], {}
+    if op == "Deconvolution":
+        return as_convolution(inputs, attrs, emit)
     if op == "BatchNorm":  # a slice never runs in place, so it makes both directions plain
         whole = {"axis": "0", "begin": "0", "end": "None"}
         plain = emit("slice_axis", inputs[:1], **whole)
@@ -72,6 +81,35 @@ def equivalent(op: str, inputs: Sequence[Any], attrs: Attrs, emit: Callable[...,
     unwritten = definition(op).unwritten_gradients
     blocked = [emit("BlockGrad", [x]) if at in unwritten else x for at, x in enumerate(inputs)]
     return op, blocked, dict(attrs)
+
+
+def as_convolution(inputs: Sequence[Any], attrs: Attrs, emit: Callable[..., Any]) -> Rewrite:
+    """Rewrites a channels-first transposed convolution as a plain one.
+
+    That puts zeros between the input's pixels, flips the kernel, and swaps its two channel axes.
+    """
+    (x, weight, *bias), node = inputs, Node("Deconvolution", "", [], [], dict(attrs))
+    kernel, groups = node.ints("kernel"), node.attr("num_group", 1)
+    count, axes = len(kernel), tuple(range(2, len(kernel) + 2))
+    dilate, strides = (node.ints(key, count, 1) for key in ("dilate", "stride"))
+    for axis, stride, extra in zip(axes, strides, node.ints("adj", count), strict=True):
+        if stride > 1:
+            zeros = [emit("zeros_like", [x])] * (stride - 1)
+            x = emit("stack", [x, *zeros], axis=axis + 1, num_args=stride)
+            x = emit("Reshape", [x], shape=(0,) * axis + (-3, -2))
+            x = emit("slice_axis", [x], axis=axis, begin=0, end=extra + 1 - stride or None)
+    weight = emit("Reshape", [emit("reverse", [weight], axis=axes)], shape=(-4, groups, -1, -2))
+    weight = emit("Reshape", [emit("SwapAxis", [weight], dim1=1, dim2=2)], shape=(-3, -2))
+    windows = zip(kernel, dilate, node.ints("pad", count), strict=True)
+    pads = [(size - 1) * gap - pad for size, gap, pad in windows]
+    settings = {"kernel": kernel, "dilate": dilate, "no_bias": not bias, "num_group": groups}
+    settings |= {"num_filter": node.attr("num_filter"), "pad": tuple(max(n, 0) for n in pads)}
+    op, operands = "Convolution", [x, weight, *bias]
+    for axis, pad in zip(axes, pads, strict=True):
+        if pad < 0:
+            op, operands = "slice_axis", [emit(op, operands, **settings)]
+            settings = {"axis": axis, "begin": -pad, "end": pad}
+    return op, operands, {key: str(value) for key, value in settings.items()}
 
 
 def is_wrong(node: Node) -> bool:

@@ -26,8 +26,8 @@ from .input_specs import InputSpec
 #: A graph with more operators is never left to stock. Nor is one that takes stock fewer cycles than
 #: `LEAST_CYCLES`, about a quarter of a millisecond, where Python takes most of either side's time.
 _MOST_OPERATORS, LEAST_CYCLES = 12, 6e5
-#: The products that may go to stock. Its `Deconvolution` is not safe: it can crash in a backward
-#: pass over two batch sizes.
+#: The products that may go to stock. Its `Deconvolution` can crash, and what replaces it in
+#: float32 is slow (`wrong_gradients.as_convolution`).
 _ESTIMATED = {"Convolution", "FullyConnected", "dot", "_np_dot"}
 
 #: Cycles for each SIMD multiply-add, element or call. They were fitted to timings of 786 draws of

@@ -39,6 +39,8 @@ def applies(op: str, inputs: Sequence[nd.NDArray], attrs: Mapping[str, str]) -> 
         return not autograd.is_training()
     if op == "BatchNorm" and not is_on_cpu(inputs[0]):
         return not autograd.is_training()
+    if op == "Deconvolution" and not is_on_cpu(inputs[0]):
+        return False
     is_wrong = wrong_gradients.goes_wrong(op, inputs, attrs, _wants_gradient)
     return is_wrong and inputs[-1].stype == "default"
 
