@@ -3,12 +3,12 @@
 import importlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import mxnet as mx
 import numpy as np
 from mxnet import gluon, nd
 
-from gluon_mp._export.stock_model import StockModel, as_block
 from sides.workloads import Workload
 
 _CALIBRATION_IMAGES = 4
@@ -38,6 +38,8 @@ def in_stock_amp(net: gluon.HybridBlock) -> gluon.HybridBlock:
 
 def in_int8(net: gluon.HybridBlock, x: nd.NDArray) -> gluon.HybridBlock:
     """Stock's quantization, calibrated by the range of each layer on other random images."""
+    from gluon_mp._export.stock_model import as_block
+
     model = stock_model(net, x)
     states = set(model.symbol.list_auxiliary_states())
     images = nd.random.normal(shape=(_CALIBRATION_IMAGES, *x.shape[1:]))
@@ -54,7 +56,9 @@ def in_int8(net: gluon.HybridBlock, x: nd.NDArray) -> gluon.HybridBlock:
     return as_block(symbol, ["data"], weights | statistics)
 
 
-def stock_model(net: gluon.HybridBlock, x: nd.NDArray) -> StockModel:
+def stock_model(net: gluon.HybridBlock, x: nd.NDArray) -> Any:
+    from gluon_mp._export.stock_model import StockModel  # here, since `--baseline` may lack it
+
     params = {name: param.data() for name, param in net.collect_params().items()}
     return StockModel(net(mx.sym.var("data")), params, {"data": x.asnumpy()})
 

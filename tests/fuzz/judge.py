@@ -168,7 +168,9 @@ class Judge:
 
     def _excuse(self, source, ours, reference):
         """The two entries of `intended.py` that leave a program with nothing to show."""
-        overflows = _largest(ours) == np.inf and 65504 < _largest(reference) < np.inf
+        mine, theirs = _magnitudes(ours), _magnitudes(reference)
+        has_more_infinities = np.isinf(mine).sum() > np.isinf(theirs).sum()
+        overflows = has_more_infinities and (theirs[np.isfinite(theirs)] > 65504).any()
         if overflows and "amp.init('float16'" in source:
             return "its values are beyond float16's range"
         errors = [key for key in ours.messages if key not in reference.messages]
@@ -218,9 +220,9 @@ class Judge:
         return list(errors)
 
 
-def _largest(run):
-    arrays = (x for x in leaves(run.observed).values() if isinstance(x, np.ndarray) and x.size)
-    return max((np.fmax.reduce(np.abs(x.astype("float64")), None) for x in arrays), default=0)
+def _magnitudes(run):
+    arrays = (x for x in leaves(run.observed).values() if isinstance(x, np.ndarray))
+    return np.abs(np.concatenate([[0.0], *(x.astype("float64").ravel() for x in arrays)]))
 
 
 def _is_close(key, actual, readings):
