@@ -26,6 +26,8 @@ factor = 1.0
 _arrays: dict[mx.Context, nd.NDArray] = {}
 #: The id of the thread that opened it, for each open `scaled_by` scope.
 _open_scopes: list[int] = []
+#: Keeps one thread's forward pass from resetting the scale that another thread is just setting.
+_lock = threading.RLock()
 
 
 def is_scaled() -> bool:
@@ -35,20 +37,21 @@ def is_scaled() -> bool:
 
 def set_factor(value: float) -> None:
     global factor
-    if value != factor:
-        factor = value
-        with unrecorded():
-            for array in _arrays.values():
-                invoke("_full", [], array, shape=(1,), value=value)
+    with _lock:
+        if value != factor:
+            factor = value
+            with unrecorded():
+                for array in _arrays.values():
+                    invoke("_full", [], array, shape=(1,), value=value)
 
 
 @contextmanager
 def scaled_by(value: float) -> Iterator[None]:
     """Sets the scale. After the scope, it stays set until the next forward pass resets it to 1."""
-    set_factor(value)
     thread = threading.get_ident()
     _open_scopes.append(thread)
     try:
+        set_factor(value)
         yield
     finally:
         _open_scopes.remove(thread)
@@ -67,10 +70,11 @@ def scaled_for_pass(value: float) -> Iterator[None]:
 
 def scale_on(ctx: mx.Context) -> nd.NDArray:
     """The array of the scale, as an input for a forward pass. The backward pass reads it later."""
-    if not _open_scopes:
-        set_factor(1.0)
-    if ctx not in _arrays:
-        _arrays[ctx] = nd.full((1,), factor, ctx)
+    with _lock:
+        if not _open_scopes:
+            set_factor(1.0)
+        if ctx not in _arrays:
+            _arrays[ctx] = nd.full((1,), factor, ctx)
     return _arrays[ctx].detach()
 
 
