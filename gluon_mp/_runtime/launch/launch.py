@@ -5,6 +5,7 @@ Hybridized Blocks, eager operators and executors all run their graphs through `l
 
 import functools
 import json
+import threading
 from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 from contextlib import ExitStack
@@ -72,6 +73,8 @@ class Compiled:
     prepare_weights: PreparedWeights | None
     #: Whether it is in float32 because 16 bits would be slower.
     is_slower: bool
+    #: Threads share the graphs of eager operators, and a `CachedOp` is not thread-safe.
+    lock: Any = field(default_factory=threading.RLock)
 
 
 @dataclass(eq=False)
@@ -171,7 +174,8 @@ def launch(
         scale = loss_heads.scale_on
         inputs = [scale(arrays[0].context) if i is None else arrays[i] for i in compiled.positions]
         run = functools.partial(cached_ops.run, compiled.cached_op, inputs)
-        results = observer.graph(compiled.planned, backend, run) if observer else run(None)
+        with compiled.lock:
+            results = observer.graph(compiled.planned, backend, run) if observer else run(None)
     if recording and loss_heads.auto_scaling:
         single_use.note(compiled.planned, results)
     return results
