@@ -16,6 +16,7 @@ from mxnet import nd
 from mxnet.base import _LIB, check_call
 
 from .arrays import History, history_by, new_handle
+from .cached_ops import handles_of
 
 #: Takes the arguments of `MXAutogradBackwardEx`, and raises if it fails.
 BackwardFunction = Callable[..., int]
@@ -31,10 +32,6 @@ _mark_variables = _LIB.MXAutogradMarkVariables
 
 def _value(argument: Any) -> Any:
     return getattr(argument, "value", argument)
-
-
-def _handles(arrays: Sequence[nd.NDArray | None]) -> Any:
-    return (_Handle * len(arrays))(*(None if x is None else x.handle for x in arrays))
 
 
 def _shared(handle: Any) -> nd.NDArray:
@@ -71,10 +68,10 @@ class Pass(NamedTuple):
         results, stypes = ctypes.POINTER(_Handle)(), ctypes.POINTER(ctypes.c_int)()
         run(
             len(self.heads),
-            _handles(self.heads),
-            _handles(self.head_grads),
+            handles_of(self.heads),
+            handles_of(self.head_grads),
             len(self.variables),
-            _handles(self.variables),
+            handles_of(self.variables),
             *map(ctypes.c_int, (self.retain_graph, self.create_graph, self.train_mode)),
             ctypes.byref(results),
             ctypes.byref(stypes),
@@ -96,7 +93,9 @@ def return_gradients(arguments: Sequence[Any], gradients: Sequence[nd.NDArray]) 
 
 def _new_leaf() -> nd.NDArray:
     leaf, gradient = nd.zeros((1,), mx.cpu()), nd.empty((1,), mx.cpu())
-    check_call(_mark_variables(1, _handles([leaf]), (ctypes.c_uint * 1)(1), _handles([gradient])))
+    check_call(
+        _mark_variables(1, handles_of([leaf]), (ctypes.c_uint * 1)(1), handles_of([gradient]))
+    )
     return leaf
 
 

@@ -1,7 +1,6 @@
 """Detects writes to a set of NDArrays, through a hook in MXNet's engine (src/core/watch.cc)."""
 
 import ctypes
-from collections.abc import Sequence
 from typing import Any
 
 from mxnet import nd
@@ -20,10 +19,6 @@ def _connected(library: ctypes.CDLL) -> ctypes.CDLL:
 
 def is_available() -> bool:
     return loader.absence() is None
-
-
-def handles_of(arrays: Sequence[nd.NDArray]) -> Any:
-    return (ctypes.c_void_p * len(arrays))(*[x.handle for x in arrays])
 
 
 class Watch:

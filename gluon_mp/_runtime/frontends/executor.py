@@ -11,6 +11,7 @@ from ..._arrays.casts import convert
 from ..._dtypes import FLOAT32, HALVES
 from ..._mxnet import binding
 from ..._mxnet.arrays import dtype_of, invoke
+from ..._mxnet.cached_ops import handles_of
 from ..._native import watch
 from ..._policy.levels import Policy
 from ..._warnings import warn_once
@@ -69,7 +70,7 @@ class _Bound:
 
     @functools.cached_property
     def _handles(self) -> Any:
-        return watch.handles_of(self._arrays)
+        return handles_of(self._arrays)
 
 
 def _policy_for(executor: Any) -> Policy | None:
@@ -90,7 +91,7 @@ def _has_new_weights(executor: Any) -> bool:
     if _WEIGHTS not in vars(executor):
         names = found.group.parameter_names(found.model, found.arrays)
         setattr(executor, _WEIGHTS, watch.Watch(copies=False))
-        getattr(executor, _WEIGHTS).add(watch.handles_of([found.arrays[x].array for x in names]))
+        getattr(executor, _WEIGHTS).add(handles_of([found.arrays[x].array for x in names]))
     return bool(getattr(executor, _WEIGHTS).count_written())
 
 

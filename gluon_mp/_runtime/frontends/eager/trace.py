@@ -22,6 +22,7 @@ from ...._dtypes import FLOAT32
 from ...._ir.graph import Role
 from ...._mxnet import patches, storage
 from ...._mxnet.arrays import Call, dtype_of, in_mode, invoke, mode
+from ...._mxnet.cached_ops import handles_of
 from ...._native import watch
 from ... import scope
 from ...launch.guard import weight_status
@@ -109,7 +110,7 @@ class Trace:
                 return False
             else:
                 self._copies[id(x)] = invoke("_copy", [x.detach()])
-        return not (watched and self._watch) or self._watch.add(watch.handles_of(watched))
+        return not (watched and self._watch) or self._watch.add(handles_of(watched))
 
     def view(self, x: Any, shape: Sequence[Any], options: dict[str, Any]) -> list[Any] | None:
         """Defers `x.reshape(*shape, **options)`, as a view of `x`. None if it cannot."""
