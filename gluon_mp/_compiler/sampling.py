@@ -23,12 +23,11 @@ from .passes.keep_float32 import weight_of
 from .passes.precision import rounded_products
 
 _SUBTRACTIONS = operators_where(lambda op: op.computes == "sub")
-_PERIODIC = operators_where(lambda op: op.computes in ("sin", "cos"))
+PERIODIC = operators_where(lambda op: op.computes in ("sin", "cos"))
 _NORMALISATIONS = BATCH_NORMS | {"InstanceNorm"}
+_READERS = _SUBTRACTIONS | PERIODIC
 #: The native layers that pack a weight.
 _PACKED = ("convolution", "dense")
-#: The stock operators that the guard tests if they read a layer's result.
-_TESTED_AFTER_LAYER = _NORMALISATIONS | _SUBTRACTIONS | _PERIODIC
 #: A sample has about `_ROWS` positions. With many channels it has fewer, so that it holds about
 #: `_VALUES` values, but never fewer than `_FEWEST_ROWS`.
 _ROWS, _VALUES = 64, 2**12
@@ -143,35 +142,39 @@ def plan_samples(graph: Graph, setting: Setting, training: bool, reader: str) ->
             sources[node], order[layer] = (layer,), len(order)
         elif before and node.op in _NORMALISATIONS:
             found.normalisations.append(_normalisation(node, before, found))
-        elif before and node.op in _PERIODIC:
+        elif before and node.op in PERIODIC:
             found.readers.append(Reader(found.take(node.inputs[0], ()), before))
         # Skip a subtraction of a target or an input: that is a loss, and is meant to be small.
         elif node.op in _SUBTRACTIONS and all(operands):
             operand, result = (found.take(value, ()) for value in (node.inputs[0], Value(node)))
             found.readers.append(Reader(operand, before, result))
-    for value in graph.outputs if reader in _PERIODIC else ():
+    for value in graph.outputs if reader in PERIODIC else ():
         if sources.get(value.node) and _shape(value):
             found.readers.append(Reader(found.take(value, ()), sources[value.node]))
     return found
 
 
-def can_screen(planned: Graph, reader: str) -> bool:
-    """Whether the native core's screen covers every place that `plan_samples` would find.
+def stock_readers(planned: Graph, reader: str) -> list[Node] | None:
+    """Lists the stock subtractions, sines and cosines that `plan_samples` may test.
 
-    The screen (src/core/screen.h) sees native products, normalisations and subtractions.
+    The core's screen (src/core/screen.h) sees native products, normalisations and subtractions.
+    Returns None if `plan_samples` may test any other place, which no screen covers.
     """
     after_layer: set[Node] = set()
+    found = []
     for node in planned.nodes:
         follows_layer = any(value.node in after_layer for value in node.inputs)
-        is_tested = follows_layer and node.op in _TESTED_AFTER_LAYER
+        is_stock_norm = follows_layer and node.op in _NORMALISATIONS
         is_stock_layer = node.op in PRODUCTS and annotations.FALLBACK in node.attrs
         # Only the exact test knows the axes of a weight in a product of two general operands.
         has_weight = node.op in ("batch_dot", "attention") and _has_weight(node)
-        if is_tested or is_stock_layer or has_weight or _is_opaque(node):
-            return False
+        if is_stock_norm or is_stock_layer or has_weight or _is_opaque(node):
+            return None
+        if follows_layer and node.op in _READERS and node.dtype in FLOATS:
+            found.append(node)
         if follows_layer or node.op in (*_PACKED, "recurrent"):
             after_layer.add(node)
-    return bool(after_layer) and reader not in _PERIODIC
+    return found if after_layer and reader not in PERIODIC else None
 
 
 def _has_weight(product: Node) -> bool:

@@ -74,6 +74,25 @@ def test_an_ordinary_rnn_or_instance_norm_needs_no_exact_test(kind, exact_tests)
     assert not kept_when_serving(net, x, "bfloat16") and not exact_tests
 
 
+def stock_difference(F, x, first, second):
+    """The gather leaves the native core, so a stock operator subtracts."""
+    rows = F.arange(8)
+    return F.broadcast_sub(F.take(first(x), rows), F.take(second(x), rows).mean(0, keepdims=True))
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+@pytest.mark.parametrize("reader", ["subtract", "sin"])
+def test_a_stock_reader_needs_the_exact_test_only_after_an_offset(reader, offset, exact_tests):
+    forward = {"subtract": stock_difference, "sin": lambda F, x, a, b: F.sin(a(x)) + b(x)}[reader]
+    x = normal((8, 8))
+    net = Model(forward, *(with_bias(nn.Dense(16), offset) for _ in range(2)))
+    net.initialize(mx.init.Xavier())
+    expected = floats(net(x))
+    assert bool(kept_when_serving(net, x, "bfloat16")) == bool(exact_tests) == bool(offset)
+    amp.init("bfloat16", layout_optimization=True)
+    assert np.abs(floats(net(x)) - expected).max() < 0.02 * max(1, np.abs(expected).max())
+
+
 def random_model(rng):
     """A short chain of layers with offsets, scales and cancelling terms of random sizes."""
 
@@ -95,7 +114,7 @@ def random_model(rng):
         with_bias(layer, bias).initialize(mx.init.Xavier())
         y = layer(h)
         mean = y.mean(1, exclude=True)
-        after = rng.choice(["norm", "norm", "cancel", "subtract", "instance", "sin", "relu"])
+        after = rng.choice(["norm", "norm", "cancel", "subtract", "instance", "sin", "relu", "gap"])
         step = nn.Activation("relu")
         if after == "norm":
             step = nn.BatchNorm(in_channels=8)
@@ -105,6 +124,8 @@ def random_model(rng):
             layer.bias.set_data(layer.bias.data() - mean + nd.array(rng.normal(size=8)))
         elif after == "subtract":
             step = nn.HybridLambda(lambda F, x, bias=bias: x - bias)
+        elif after == "gap":
+            step = nn.HybridLambda(lambda F, x: F.broadcast_sub(x, F.max(x, 1, keepdims=True)))
         elif after == "instance" and y.ndim == 4:
             step = nn.InstanceNorm()
             step.initialize()

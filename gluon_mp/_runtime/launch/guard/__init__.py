@@ -181,6 +181,7 @@ class Guard:
         try:
             fragile = find_fragile_weights(launch)
         except mx.MXNetError:
+            launch.outputs.clear()
             return None  # the model's own launch will raise the same error to the user
         self.calls_without_result = 0
         return fragile

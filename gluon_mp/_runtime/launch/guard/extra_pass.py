@@ -2,8 +2,8 @@
 
 The exact test needs samples of values before they are rounded, so it compiles a second graph. That
 costs several steps' time for a model that serves single requests. So in inference the native core
-first screens the model's own compiled graph (src/core/screen.h), and the exact test runs only if
-the screen finds a suspicious layer.
+first screens the model's own compiled graph (src/core/screen.h, and `stock_screen.py` for the stock
+operators in it), and the exact test runs only if the screen finds a suspicious layer.
 """
 
 import ctypes
@@ -29,6 +29,7 @@ from ...._native import loader
 from ... import scope
 from ..input_specs import InputSpec
 from .rounding_loss import fragile_layers
+from .stock_screen import StockScreen
 
 Inputs = Mapping[str, nd.NDArray]
 
@@ -65,6 +66,8 @@ def find_fragile_weights(launch: Launch) -> dict[str, float]:
             return {}
         samples = _take_samples(wanted, inputs, target)
         fragile = fragile_layers(wanted, samples, launch.dtype, not thread.has_safe_layers)
+    if fragile:
+        launch.outputs.clear()
     thread.has_safe_layers = bool(thread.blocks) and not fragile
     if is_serving:  # a training step would at once allocate these pages again
         loader.loaded().gmp_release_memory()
@@ -73,26 +76,30 @@ def find_fragile_weights(launch: Launch) -> dict[str, float]:
 
 
 def _passes_screen(launch: Launch, inputs: Inputs) -> bool:
-    """Runs the model's own graph, and returns True if the core finds no suspicious layer in it.
+    """Runs the model's own graph, and returns True if the screen finds no suspicious layer in it.
 
-    The call then takes this pass's outputs, so screening adds no pass. A graph that draws random
-    numbers is the exception: a pass that may be discarded must not use the user's generator.
+    Unless a layer is kept in float32, the call takes this pass's outputs, so screening adds no
+    pass. A graph that draws random numbers is the exception: a pass that may be discarded must not
+    use the user's generator.
     """
     compiled = launch.compile_model(launch.model, launch.arrays, launch.specs, launch.target)
-    if not sampling.can_screen(compiled.planned, scope.thread.reader):
+    if (readers := sampling.stock_readers(compiled.planned, scope.thread.reader)) is None:
         return False
+    stock_screen = StockScreen(readers, launch.dtype)
     # Return the heap's free pages first, so that the packed weights do not add to the peak memory.
     ctypes.CDLL(None).malloc_trim(0)
-    screen, outputs = loader.loaded().gmp_screen, []
+    screen = loader.loaded().gmp_screen
     suspicious_before = screen(1)
     try:
         if sampling.may_draw_random_numbers(compiled.planned):
-            _run_isolated(compiled.symbol, inputs, training=False)
+            _run_isolated(compiled.symbol, inputs, False, stock_screen)
         else:
-            outputs = _run(compiled.cached_op, [launch.arrays[i] for i in compiled.positions])
+            cached_op = compiled.cached_op
+            if readers:  # a hook cannot be taken off again, so it goes on a copy
+                cached_op = _new_cached_op(compiled.symbol, launch.model.is_numpy, stock_screen)
+            launch.outputs.extend(_run(cached_op, [launch.arrays[i] for i in compiled.positions]))
     finally:
-        has_passed = screen(-1) == suspicious_before
-    launch.outputs.extend(outputs if has_passed else ())
+        has_passed = screen(-1) == suspicious_before and stock_screen.has_passed
     return has_passed
 
 
@@ -111,12 +118,23 @@ def _take_samples(
     return samples | {sample: asnumpy(inputs[sample.value.node.name]) for sample in wanted.inputs}
 
 
-def _run_isolated(symbol: mx.sym.Symbol, inputs: Inputs, training: bool) -> list[nd.NDArray]:
+def _new_cached_op(
+    symbol: mx.sym.Symbol, is_numpy: bool, screen: StockScreen | None
+) -> nd.CachedOp:
+    cached_op = cached_ops.create(symbol, {}, [False] * len(symbol.list_inputs()), is_numpy)
+    if screen and screen.readers:
+        cached_ops.set_hook(cached_op, screen.see, sees_inputs=True)
+    return cached_op
+
+
+def _run_isolated(
+    symbol: mx.sym.Symbol, inputs: Inputs, training: bool, screen: StockScreen | None = None
+) -> list[nd.NDArray]:
     """Runs a lowered graph, and changes neither the random state nor any running statistics."""
     names = symbol.list_inputs()
     # On a GPU, BatchNorm updates its running statistics in any training pass, so it gets copies.
     copied = set(symbol.list_auxiliary_states()) if training else ()
-    cached_op = cached_ops.create(symbol, {}, [False] * len(names), is_numpy=False)
+    cached_op = _new_cached_op(symbol, False, screen)
 
     def run() -> list[nd.NDArray]:
         arrays = [inputs[name].copy() if name in copied else inputs[name] for name in names]

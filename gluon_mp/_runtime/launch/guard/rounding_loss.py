@@ -6,7 +6,7 @@ Each estimate counts only the error that arises at one place, not the error inhe
 layers, because a deep untrained model amplifies any rounding.
 
 The native core's screen (src/core/screen.cc) must be suspicious of all that is found here, so a new
-test needs a counterpart there, or an exception in `sampling.can_screen`.
+test needs a counterpart there or in `stock_screen.py`, or an exception in `sampling.stock_readers`.
 """
 
 from collections.abc import Iterator, Mapping
