@@ -2,6 +2,7 @@
 
 import functools
 
+from .._dtypes import FLOAT32
 from .._ir.graph import CHANNELS_LAST, Node, Replacement, is_channels_last
 from .._ir.layers import layer
 from .._ir.operators import Precision, define
@@ -23,7 +24,10 @@ def _fits_kernel(node: Node, default_axis: int) -> bool:
 
 
 def _batch_norm(node: Node, training: bool) -> Replacement:
-    if not _fits_kernel(node, 1):
+    # The core also has a channels-first kernel, but only for float32.
+    is_float32 = node.inputs[0].dtype == node.dtype == FLOAT32
+    is_first = is_float32 and node.input_rank > 2 and node.axis(1) == 1
+    if node.attr("output_mean_var") or not (is_first or _fits_kernel(node, 1)):
         return None
     return layer(
         node,
@@ -32,6 +36,7 @@ def _batch_norm(node: Node, training: bool) -> Replacement:
         momentum=node.attr("momentum", 0.9),
         fix_gamma=bool(node.attr("fix_gamma", True)),
         batch_statistics=training and not node.attr("use_global_stats"),
+        channels_first=is_first or None,
     )
 
 

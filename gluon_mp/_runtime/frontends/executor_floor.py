@@ -26,7 +26,7 @@ SMALLEST_GRAPH = 1 << 25
 _ALWAYS_OURS = CONVOLUTIONS | {"RNN"}
 
 
-class Floor:
+class ExecutorFloor:
     """Judges the bindings of one symbol."""
 
     def __init__(self, symbol: mx.sym.Symbol) -> None:

@@ -29,7 +29,7 @@ from .. import scope
 from ..launch.input_specs import TrackedArray
 from ..launch.launch import Model
 from ..launch.repeat import Repeats
-from .executor_floor import Floor
+from .executor_floor import ExecutorFloor
 
 Original = Callable[..., Any]
 _GROUP, _MODEL, _BINDING = "_gluon_mp_group", "_gluon_mp_model", "_gluon_mp_binding"
@@ -93,7 +93,7 @@ class Group:
     def __init__(self) -> None:
         self._models: dict[bytes, Model] = {}
         self.is_quantized = functools.cache(lambda model: exported.is_quantized(model.symbol))
-        self.floor_of = functools.cache(lambda model: Floor(model.symbol))
+        self.floor_of = functools.cache(lambda model: ExecutorFloor(model.symbol))
         self._parameter_names: dict[Any, set[str]] = {}
         #: The latest parameter of each name.
         self._parameters: dict[str, Tracking] = {}

@@ -106,7 +106,8 @@ def fuse_clamp(first: Node, clamp: Node) -> Replacement:
 def fold_batch_norm(convolution: Node, norm: Node) -> Replacement:
     """In inference, a BatchNorm scales the convolution's weight and shifts its bias."""
     is_plain = not any(convolution.attr(key) for key in ("transposed", "norm"))
-    if not is_plain or _is_clamped(convolution) or norm.attr("batch_statistics"):
+    is_fixed = not any(norm.attr(key) for key in ("batch_statistics", "channels_first"))
+    if not (is_plain and is_fixed) or _is_clamped(convolution):
         return None
     attrs = {k: v for k, v in norm.attrs.items() if k not in ("momentum", "batch_statistics")}
     residual = str(len(norm.inputs[5:]))

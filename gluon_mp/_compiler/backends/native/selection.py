@@ -9,6 +9,7 @@ from ...._ir.layers import layer
 from ...._native.signatures import Port, signatures
 from ...._warnings import warn_once
 from ...passes.fallback import fall_back_to_float32
+from ...passes.wrong_gradients import is_wrong
 
 
 def as_layers(node: Node, training: bool) -> Sequence[Value]:
@@ -61,10 +62,19 @@ def select_layers(graph: Graph, training: bool) -> Graph:
         is_half = any(value.is_half for value in [*node.inputs, *node.results])
         follows = any(value.node.is_native or HIDDEN in value.node.attrs for value in node.inputs)
         must = node.definition.needs_core(node, training) or _is_channels_last_kernel(node)
-        starts_chain = is_mixed and node.op == "Embedding"
+        starts_chain = (is_mixed and node.op == "Embedding") or _is_slow_norm(node)
         return as_layers(node, training) if is_half or follows or must or starts_chain else None
 
     return graph.map(rewriter)
+
+
+def _is_slow_norm(node: Node) -> bool:
+    """Whether stock would copy a float32 BatchNorm's tensors to train it.
+
+    It reorders a graph's input to oneDNN's layout, and `wrong_gradients` adds copies of its own.
+    """
+    is_trained = node.op == "BatchNorm" and node.wants_gradient and node.input_rank > 2
+    return is_trained and (node.inputs[0].node.op == VARIABLE or is_wrong(node))
 
 
 def fall_back(graph: Graph) -> Graph:

@@ -1,5 +1,6 @@
 // BatchNorm over the last axis, fused with an optional residual addition and ReLU. Statistics are
-// computed in float32. In training, neighbouring convolutions do much of the work.
+// computed in float32. In training, neighbouring convolutions do much of the work. With the
+// attribute `channels_first` it normalises axis 1 of a float32 tensor, and does all the work itself.
 #include <utility>
 
 #include "layers/common/channels.h"
@@ -34,12 +35,13 @@ class BatchNorm : public Layer, public Normalizer {
         eps_(attrs.number("eps")),
         momentum_(attrs.number("momentum")),
         fix_gamma_(attrs.flag("fix_gamma")),
-        batch_statistics_(attrs.flag("batch_statistics")) {}
+        batch_statistics_(attrs.flag("batch_statistics")),
+        is_first_(attrs.flag("channels_first")) {}
 
   Shape prepare(const std::vector<Shape>& in) override {
-    require(!in[kData].empty(), "the input has no axis");
+    require(in[kData].size() > is_first_, "the input has no axis of channels");
     for (int i = kGamma; i <= kVariance; ++i)
-      require_shape(in[i], {in[kData].back()}, "a BatchNorm parameter");
+      require_shape(in[i], {is_first_ ? in[kData][1] : in[kData].back()}, "a BatchNorm parameter");
     has_residual_ = in.size() > kResidual;
     if (has_residual_) require_shape(in[kResidual], in[kData], "the residual");
     return in[kData];
@@ -54,7 +56,7 @@ class BatchNorm : public Layer, public Normalizer {
   bool is_view() const override { return is_deferred_; }
 
   ChannelSums* sums_of_input(const Tensor& x) override {
-    if (!batch_statistics_) return nullptr;
+    if (!batch_statistics_ || is_first_) return nullptr;
     with_type(x.dtype, [&](auto tag) {
       collected_.emplace(x, Tensor{}, summer([x = x.as<decltype(tag)>()](i64) {
                            return [x](i64 at, i64 m) {
@@ -65,7 +67,7 @@ class BatchNorm : public Layer, public Normalizer {
     });
     return &*collected_;
   }
-  bool defer() override { return is_deferred_ = batch_statistics_ && !has_residual_; }
+  bool defer() override { return is_deferred_ = batch_statistics_ && !has_residual_ && !is_first_; }
   ChannelMap map() const override {
     return {{centre_.data(), factor_.data(), beta_.data()},
             {mean_.data(), scale_.data(), shift_.data()},
@@ -92,9 +94,7 @@ class BatchNorm : public Layer, public Normalizer {
   }
 
   void forward(const Tensors& in, const Tensor& out) override {
-    if (!repeated)
-      with_type(out.dtype,
-                [&](auto tag) { find_coefficients(ChannelRows<decltype(tag)>(out.shape), in); });
+    if (!repeated) with_rows(out, [&](const auto& rows) { find_coefficients(rows, in); });
     if (!is_deferred_) normalize(in, out);
   }
 
@@ -103,11 +103,19 @@ class BatchNorm : public Layer, public Normalizer {
     // Update the running mean and variance here, in the backward pass, because that is when stock
     // MXNet updates them on a CPU.
     move_towards(batch_mean_, in[kMean]), move_towards(batch_variance_, in[kVariance]);
-    with_type(gradient.dtype,
-              [&](auto tag) { backward_as<decltype(tag)>(in, out, gradient, gradients); });
+    with_rows(gradient, [&](const auto& rows) { backward_in(rows, in, out, gradient, gradients); });
   }
 
  private:
+  // Calls f with the ChannelRows or ChannelPlanes that loops over tensors like this one.
+  template <class F>
+  void with_rows(const Tensor& like, F&& f) const {
+    if (!is_first_)
+      return with_type(like.dtype, [&](auto tag) { f(ChannelRows<decltype(tag)>(like.shape)); });
+    require(like.dtype == kF32, "a channels-first input must be float32");
+    f(ChannelPlanes(like.shape));
+  }
+
   template <class T>
   struct BeforeBounds {
     const T *x, *residual;
@@ -129,9 +137,9 @@ class BatchNorm : public Layer, public Normalizer {
   }
 
   void normalize(const Tensors& in, const Tensor& out) const {
-    with_type(out.dtype, [&](auto tag) {
-      using T = decltype(tag);
-      ChannelRows<T>(out.shape).each(
+    with_rows(out, [&](auto rows) {
+      using T = typename decltype(rows)::Element;
+      rows.each(
           [before = before_bounds<T>(in), bounds = bounds_, y = out.as<T>()](i64 at, i64 c, i64 m) {
             store(y + at, bounds.apply(before(at, c, m)), m);
           });
@@ -145,8 +153,8 @@ class BatchNorm : public Layer, public Normalizer {
     return totals;
   }
 
-  template <class T>
-  void find_coefficients(const ChannelRows<T>& rows, const Tensors& in) {
+  template <class Rows>
+  void find_coefficients(const Rows& rows, const Tensors& in) {
     std::vector<float> mean = floats_of(in[kMean]), variance = floats_of(in[kVariance]);
     const i64 channels = mean.size(), size = in[kData].size();
     std::optional<ChannelSums::Totals> sums = take_collected();
@@ -156,6 +164,9 @@ class BatchNorm : public Layer, public Normalizer {
       // If it was far off, repeat with the mean from the first attempt.
       if (sums)
         mean.assign(channels, 0);
+      else if (is_first_)
+        for (i64 c = 0, pixels = product(in[kData].shape, 2); c < channels; ++c)
+          mean[c] = in[kData].as()[c * pixels + pixels / 3];
       else
         in[kData].read(size / channels / 3 * channels, channels, mean.data());
       if (!sums) sums = sum_differences(rows, in[kData], mean);
@@ -174,9 +185,10 @@ class BatchNorm : public Layer, public Normalizer {
   }
 
   // Sums each channel's differences from `guess`, and their squares.
-  template <class T>
-  static ChannelSums::Totals sum_differences(const ChannelRows<T>& rows, const Tensor& data,
+  template <class Rows>
+  static ChannelSums::Totals sum_differences(const Rows& rows, const Tensor& data,
                                              const std::vector<float>& guess) {
+    using T = typename Rows::Element;
     const auto pivots = rows.repeat([&](i64 c) { return guess[c]; });
     return rows.template sums<2>(
         [x = data.as<T>(), pivot = pivots.data()](i64 at, i64 c, i64 m, auto add) {
@@ -214,10 +226,10 @@ class BatchNorm : public Layer, public Normalizer {
     write_each({running}, [&](i64 c) { return old[c] * momentum_ + batch[c] * (1 - momentum_); });
   }
 
-  template <class T>
-  void backward_as(const Tensors& in, const Tensor& out, const Tensor& gradient,
+  template <class Rows>
+  void backward_in(const Rows& rows, const Tensors& in, const Tensor& out, const Tensor& gradient,
                    Gradients& gradients) {
-    const ChannelRows<T> rows(gradient.shape);
+    using T = typename Rows::Element;
     const BeforeBounds<T> before = before_bounds<T>(in);
     // With a residual, the first pass over the data stores the ReLU's backward pass, which is the
     // residual's gradient. Without one, it is cheaper to apply that again in the second pass.
@@ -247,7 +259,7 @@ class BatchNorm : public Layer, public Normalizer {
     const bool shared = gradients.wanted(kResidual);
     if (const Destination dx =
             shared ? gradients.destination(kData) : gradients.destination(kData, passed)) {
-      const double count = gradient.size() / gradient.shape.back();
+      const double count = gradient.size() / std::max<i64>(inverse_.size(), 1);
       const std::vector<float> factor = factors(in[kGamma]);
       const auto scales = rows.repeat([&](i64 c) { return factor[c]; });
       const auto offsets = rows.repeat(
@@ -271,7 +283,7 @@ class BatchNorm : public Layer, public Normalizer {
 
   Bounds bounds_;
   float eps_, momentum_;
-  bool fix_gamma_, batch_statistics_, has_residual_ = false, is_deferred_ = false;
+  bool fix_gamma_, batch_statistics_, is_first_, has_residual_ = false, is_deferred_ = false;
   std::optional<ChannelSums> collected_;
   std::vector<float> centre_, factor_, beta_;  // the forward pass's coefficients, in order
   std::vector<float> batch_mean_, batch_variance_;
@@ -282,7 +294,7 @@ class BatchNorm : public Layer, public Normalizer {
 const Register<BatchNorm> batch_norm(
     "batch_norm", {.inputs = "data:own gamma:any beta:any mean:any variance:any residual:own?",
                    .results = "own",
-                   .attrs = "eps momentum fix_gamma batch_statistics relu? low? high?",
+                   .attrs = "eps momentum fix_gamma batch_statistics channels_first? relu? low? high?",
                    .rereads = "gamma",
                    .updates = "mean variance"});
 

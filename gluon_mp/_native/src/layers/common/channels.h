@@ -1,5 +1,4 @@
-// Helpers for per-channel operations on channels-last tensors, such as scaling each channel or
-// summing it.
+// Helpers for per-channel operations, such as scaling each channel or summing it.
 #pragma once
 
 #include <array>
@@ -9,11 +8,22 @@
 
 namespace gmp {
 
+// Zeroes all but the first `n` elements of a Pair that was loaded from an array of T.
+template <class T>
+GMP_INLINE Pair masked(Pair v, i64 n) {
+  if (n >= kPairLanes) return v;
+  float lanes[kPairLanes] = {};
+  for (i64 i = 0; i < n; ++i) lanes[paired<T>(i)] = 1;
+  return v * load_pair(lanes);
+}
+
 // Loops over a channels-last tensor in rows of several pixels each, so that SIMD vectors are full
 // even when there are few channels.
 template <class T>
 class ChannelRows {
  public:
+  using Element = T;
+
   explicit ChannelRows(const Shape& shape) : channels_(shape.back()), size_(product(shape)) {
     length_ = std::max<i64>(channels_, 1);
     while (length_ < 512 || (length_ % kPairLanes && length_ < 2 * kChunk)) length_ *= 2;
@@ -68,7 +78,7 @@ class ChannelRows {
                         [f, run, padded, at = row * length_](i64 i, i64 m) {
                           f(at + i, i, m, [=](int k, Pair term) {
                             float* sum = run + k * padded + i;
-                            store(sum, load_pair(sum) + masked(term, m));
+                            store(sum, load_pair(sum) + masked<T>(term, m));
                           });
                         });
 #pragma omp simd
@@ -85,14 +95,70 @@ class ChannelRows {
   }
 
  private:
-  GMP_INLINE static Pair masked(Pair v, i64 n) {
-    if (n >= kPairLanes) return v;
-    float lanes[kPairLanes] = {};
-    for (i64 i = 0; i < n; ++i) lanes[paired<T>(i)] = 1;
-    return v * load_pair(lanes);
+  i64 channels_, size_, length_, rows_, padded_;
+};
+
+// The same loops over a channels-first float32 tensor. A Pair holds pixels of one channel, so the
+// "row" of coefficients has a Pair for each channel.
+class ChannelPlanes {
+ public:
+  using Element = float;
+
+  explicit ChannelPlanes(const Shape& shape)
+      : channels_(shape[1]),
+        pixels_(product(shape, 2)),
+        per_plane_(ceil_div(pixels_, kPiece)),
+        pieces_(shape[0] * channels_ * per_plane_) {}
+
+  template <class F>
+  std::vector<float> repeat(F&& value) const {
+    std::vector<float> row(channels_ * kPairLanes);
+    for (i64 c = 0; c < channels_; ++c) std::fill_n(&row[c * kPairLanes], kPairLanes, value(c));
+    return row;
   }
 
-  i64 channels_, size_, length_, rows_, padded_;
+  template <class F>
+  void each(const F& f) const {
+    parallel_parts(pieces_, std::min(pixels_, kPiece), [&](i64 begin, i64 end, i64) {
+      for (i64 piece = begin; piece < end; ++piece) for_piece(piece, f);
+    });
+  }
+
+  template <int N, class F>
+  std::array<std::vector<double>, N> sums(const F& f) const {
+    const auto totals = parallel_sums<double>(
+        pieces_, std::min(pixels_, kPiece), N * channels_,
+        [&](i64 begin, i64 end, i64, double* own) {
+          for (i64 piece = begin; piece < end; ++piece) {
+            Pair run[N] = {};
+            for_piece(piece, [f, &run](i64 at, i64 column, i64 m) {
+              f(at, column, m,
+                [&run, m](int k, Pair term) { run[k] = run[k] + masked<float>(term, m); });
+            });
+            for (int k = 0; k < N; ++k)
+              own[k * channels_ + channel_of(piece)] += sum(run[k].a + run[k].b);
+          }
+        });
+    std::array<std::vector<double>, N> result;
+    for (int k = 0; k < N; ++k)
+      result[k].assign(totals.get() + k * channels_, totals.get() + (k + 1) * channels_);
+    return result;
+  }
+
+ private:
+  static constexpr i64 kPiece = 4096;  // the pixels that are summed in float32
+
+  i64 channel_of(i64 piece) const { return piece / per_plane_ % channels_; }
+  template <class F>
+  GMP_INLINE void for_piece(i64 piece, const F& f) const {
+    const i64 first = piece % per_plane_ * kPiece, at = piece / per_plane_ * pixels_ + first;
+    for_pairs(std::min(kPiece, pixels_ - first),
+              [f, at, column = channel_of(piece) * kPairLanes](i64 i, i64 m) {
+                f(at + i, column, m);
+              });
+  }
+
+  i64 channels_, pixels_, per_plane_, pieces_;
 };
 
 inline std::vector<float> floats_of(const Tensor& tensor) {
