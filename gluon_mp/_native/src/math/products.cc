@@ -20,9 +20,11 @@ struct Choice {
 
 // True if our im2col kernel would copy each pixel once per kernel tap with no gain from Winograd or
 // from skipping padding. oneDNN reads the image in place, and is then faster. The exception is
-// inference with many output channels, which amortize the copies.
+// inference with many output channels, which amortize the copies. With a single input channel,
+// oneDNN unfolds the image too, and more slowly.
 bool im2col_gains_nothing(const ConvShape& s, ConvPurpose purpose) {
   if (purpose == ConvPurpose::kForwardOnly && s.group_out() >= kTileColumns) return false;
+  if (s.group_in() == 1) return false;
   return s.taps() > 1 && !winograd_is_faster(s, kBF16) && Windows::forward(s).coverage() == 1;
 }
 
