@@ -47,8 +47,8 @@ OURS = {
 #: The cycles that our launch takes beyond stock's. The other threads wait meanwhile, but a short
 #: graph keeps only a few of them busy.
 _LAUNCH, _EAGER_LAUNCH, _BUSY_THREADS = 2e5, 1.5e6, 4
-#: The estimates for a convolution are often off by this factor, so it must seem to gain as much.
-_CONVOLUTION_MARGIN = 1.3
+#: The estimates for a convolution can be off by this factor, so it must seem to gain as much.
+_CONVOLUTION_MARGIN = 1.75
 
 
 class Counts(NamedTuple):

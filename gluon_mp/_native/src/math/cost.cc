@@ -205,7 +205,8 @@ bool dots_are_faster(ProductShape shape, const Matrices& a, const Matrices& b, i
   const int dtype = a.tensor.value_dtype();
   if (a.transposed || !b.transposed || dtype != b.tensor.dtype || dtype == kF32) return false;
   // With more rows, it is faster to transpose b. With more columns, a GEMM fills its vectors.
-  const i64 most_rows = arithmetic == kBF16 ? 4 : 16, most_columns = kLanes / 2;
+  const i64 most_rows = arithmetic == kBF16 ? std::clamp<i64>(shape.k / 256, 4, 8) : 16;
+  const i64 most_columns = kLanes / 2;
   // Each output needs a horizontal sum of a SIMD vector, which only a long k amortizes.
   return (shape.m <= most_rows && shape.k >= 16 * shape.m) ||
          (shape.n <= most_columns && shape.k >= 32 * shape.n + 32);
