@@ -42,12 +42,12 @@ def served(spec: str, guard: bool) -> Callable[[], Any]:
     from gluoncv import model_zoo
 
     name, size, mode = [*spec.split(":"), "hybridized"][:3]
+    shape = (int(size), 1, 512) if name == "lstm" else (1, 3, int(size), int(size))
     if name == "lstm":
-        net, shape = mx.gluon.rnn.LSTM(512, 2), (int(size), 1, 512)
+        net = mx.gluon.rnn.LSTM(512, 2)
     else:
         has_backbone = name.endswith(("voc", "coco", "ade", "citys"))
         net = model_zoo.get_model(name, **{"pretrained_base": False} if has_backbone else {})
-        shape = (1, 3, int(size), int(size))
     mx.random.seed(0)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that some parameters have their values already

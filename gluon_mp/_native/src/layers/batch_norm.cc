@@ -1,6 +1,7 @@
 // BatchNorm over the last axis, fused with an optional residual addition and ReLU. Statistics are
 // computed in float32. In training, neighbouring convolutions do much of the work. With the
-// attribute `channels_first` it normalises axis 1 of a float32 tensor, and does all the work itself.
+// attribute `channels_first` it normalises axis 1 of a float32 tensor, and does all the work
+// itself.
 #include <utility>
 
 #include "layers/common/channels.h"
@@ -139,10 +140,8 @@ class BatchNorm : public Layer, public Normalizer {
   void normalize(const Tensors& in, const Tensor& out) const {
     with_rows(out, [&](auto rows) {
       using T = typename decltype(rows)::Element;
-      rows.each(
-          [before = before_bounds<T>(in), bounds = bounds_, y = out.as<T>()](i64 at, i64 c, i64 m) {
-            store(y + at, bounds.apply(before(at, c, m)), m);
-          });
+      rows.each([before = before_bounds<T>(in), bounds = bounds_, y = out.as<T>()](
+                    i64 at, i64 c, i64 m) { store(y + at, bounds.apply(before(at, c, m)), m); });
     });
   }
 
@@ -292,11 +291,12 @@ class BatchNorm : public Layer, public Normalizer {
 };
 
 const Register<BatchNorm> batch_norm(
-    "batch_norm", {.inputs = "data:own gamma:any beta:any mean:any variance:any residual:own?",
-                   .results = "own",
-                   .attrs = "eps momentum fix_gamma batch_statistics channels_first? relu? low? high?",
-                   .rereads = "gamma",
-                   .updates = "mean variance"});
+    "batch_norm",
+    {.inputs = "data:own gamma:any beta:any mean:any variance:any residual:own?",
+     .results = "own",
+     .attrs = "eps momentum fix_gamma batch_statistics channels_first? relu? low? high?",
+     .rereads = "gamma",
+     .updates = "mean variance"});
 
 }  // namespace
 }  // namespace gmp

@@ -152,10 +152,8 @@ class ChannelPlanes {
   template <class F>
   GMP_INLINE void for_piece(i64 piece, const F& f) const {
     const i64 first = piece % per_plane_ * kPiece, at = piece / per_plane_ * pixels_ + first;
-    for_pairs(std::min(kPiece, pixels_ - first),
-              [f, at, column = channel_of(piece) * kPairLanes](i64 i, i64 m) {
-                f(at + i, column, m);
-              });
+    for_pairs(std::min(kPiece, pixels_ - first), [f, at, column = channel_of(piece) * kPairLanes](
+                                                     i64 i, i64 m) { f(at + i, column, m); });
   }
 
   i64 channels_, pixels_, per_plane_, pieces_;
