@@ -147,8 +147,11 @@ def test_the_chosen_engine_is_the_one_that_runs(case, engine):
     make, shape = CASES[case]
     net, x = hidden(make()), exact(shape)
     initialize(net, x)
+    amp.init("bfloat16", layout_optimization=True)
+    net.hybridize()
+    step(net, [x])  # the guard's pass needs float32 sums, which oneDNN's bfloat16 kernels lack
     with program.timed_layers() as timings:
-        under_amp(net, [x], "bfloat16")
+        step(net, [x])
     kernels = {run.kernel for runs in timings.values() for run in runs} - {""}
     # By default each pass has its own kernel, which depends on the CPU and on the shape.
     usual = {"gemm", "gemm-bf16", "planar", "onednn-fp32", "onednn-bf16"}
