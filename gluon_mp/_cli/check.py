@@ -82,12 +82,16 @@ def _measure(args: argparse.Namespace, init: dict[str, Any] | None, budget: floa
     with saved.shape_semantics(args.model), warnings.catch_warnings(record=True) as caught:
         if init:
             amp.init(**init)
-        model = saved.load(args.model, args).model
+        found = saved.load(args.model, args)
+        model = found.model
+        # A frozen layer may get another precision, so the parameters must be as in the lines that
+        # serve the model: `SymbolBlock.imports` makes them trainable, and a bound Module does not.
+        trained = () if found.is_cut else model.symbol.list_arguments()
         inputs = [nd.array(x, dtype=x.dtype) for x in model.inputs.values()]
-        net = as_block(model.symbol, list(model.inputs), model.params)
+        net = as_block(model.symbol, list(model.inputs), model.params, trained)
         smooth = _before_ranking(model)
         input_names = list(model.inputs)
-        del model  # so that only the Block's copy of the parameters counts
+        del found, model  # so that only the Block's copy of the parameters counts
         nd.waitall()
         with suppress(OSError):  # reset the peak, which loading has raised alike on both sides
             Path("/proc/self/clear_refs").write_text("5")
@@ -105,7 +109,7 @@ def _measure(args: argparse.Namespace, init: dict[str, Any] | None, budget: floa
         peak, remarks = _peak_bytes(), list(precision_report.lines(init)) if init else []
         used_16_bits = bool(precision_report.operators_in_16_bits())
         params = {name: param.data() for name, param in net.collect_params().items()}
-        scores = [] if smooth is None else call(as_block(smooth, input_names, params))
+        scores = [] if smooth is None else call(as_block(smooth, input_names, params, trained))
     remarks += [str(x.message) for x in caught if str(x.message).startswith("gluon_mp")]
     return _Measurement(outputs, scores, statistics.median(seconds), peak, used_16_bits, remarks)
 

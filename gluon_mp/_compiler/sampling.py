@@ -2,7 +2,7 @@
 
 Its outputs are small, evenly spaced slices of the values that 16 bits would round, taken before
 they are rounded: each layer's input, weight and result, and the inputs of normalisations,
-subtractions, sines and cosines.
+sums, differences, sines and cosines.
 """
 
 import math
@@ -22,10 +22,11 @@ from .._ops.dtype_rules import Setting
 from .passes.keep_float32 import weight_of
 from .passes.precision import rounded_products
 
-_SUBTRACTIONS = operators_where(lambda op: op.computes == "sub")
+#: The operators whose terms can cancel.
+_SUMS = operators_where(lambda op: op.computes in ("add", "sub", "rsub"))
 PERIODIC = operators_where(lambda op: op.computes in ("sin", "cos"))
 _NORMALISATIONS = BATCH_NORMS | {"InstanceNorm"}
-_READERS = _SUBTRACTIONS | PERIODIC
+_READERS = _SUMS | PERIODIC
 #: The native layers that pack a weight.
 _PACKED = ("convolution", "dense")
 #: A sample has about `_ROWS` positions. With many channels it has fewer, so that it holds about
@@ -66,6 +67,8 @@ class SampledLayer:
     kernel_size: int = 1
     #: True for an RNN, whose matmul results go through sigmoids and are not sampled themselves.
     is_gated: bool = False
+    #: False if it returns float32 sums, so that the operators after it compute in float32.
+    rounds_result: bool = True
 
 
 Sources = tuple[SampledLayer, ...]
@@ -82,12 +85,12 @@ class Normalisation(NamedTuple):
 
 
 class Reader(NamedTuple):
-    """A subtraction, a sine or a cosine whose operand comes from the layers in `sources`."""
+    """A sum, a sine or a cosine whose operand comes from the layers in `sources`."""
 
     operand: Sample
     sources: Sources
-    #: A subtraction's result. A sine has None: its operand's error is compared with one radian.
-    difference: Sample | None = None
+    #: A sum's result. A sine has None: its operand's error is compared with one radian.
+    total: Sample | None = None
 
 
 @dataclass
@@ -122,7 +125,7 @@ def plan_samples(graph: Graph, setting: Setting, training: bool, reader: str) ->
 
     `reader` names the eager operator that will read the graph's outputs, or is empty.
     """
-    found, rounded = SamplePlan(training), set(rounded_products(graph, setting))
+    found, rounded = SamplePlan(training), rounded_products(graph, setting)
     order: dict[SampledLayer, int] = {}
     # For each node that the guard may run, the nearest layers whose results flow into it.
     sources: dict[Node, Sources] = {}
@@ -138,26 +141,37 @@ def plan_samples(graph: Graph, setting: Setting, training: bool, reader: str) ->
             continue
         if node in rounded and (weight := weight_of(node)):
             layer = _layer(node, weight, before, found)
+            layer.rounds_result = rounded[node]
             found.layers.append(layer)
             sources[node], order[layer] = (layer,), len(order)
         elif before and node.op in _NORMALISATIONS:
             found.normalisations.append(_normalisation(node, before, found))
         elif before and node.op in PERIODIC:
             found.readers.append(Reader(found.take(node.inputs[0], ()), before))
-        # Skip a subtraction of a target or an input: that is a loss, and is meant to be small.
-        elif node.op in _SUBTRACTIONS and all(operands):
-            operand, result = (found.take(value, ()) for value in (node.inputs[0], Value(node)))
-            found.readers.append(Reader(operand, before, result))
+        elif before and node.op in _SUMS:
+            found.readers += _terms(node, operands, before, found)
     for value in graph.outputs if reader in PERIODIC else ():
         if sources.get(value.node) and _shape(value):
             found.readers.append(Reader(found.take(value, ()), sources[value.node]))
     return found
 
 
-def stock_readers(planned: Graph, reader: str) -> list[Node] | None:
-    """Lists the stock subtractions, sines and cosines that `plan_samples` may test.
+def _terms(node: Node, operands: list[Sources], before: Sources, found: SamplePlan) -> list[Reader]:
+    """The terms of a sum that come from layers, and whose rounding it may magnify."""
+    # After float32 sums nothing is rounded, and a small result is often intended, as in a loss or
+    # in 1 - p. What remains there is a difference of two results, or of one and a number.
+    is_difference = all(operands) and (len(operands) > 1 or node.definition.computes == "sub")
+    blamed = tuple(layer for layer in before if layer.rounds_result or is_difference)
+    terms = [x for x, own in zip(node.inputs, operands, strict=True) if own and _shape(x)]
+    # Terms that cancel are equally large, so one of all the inputs need not be looked at.
+    terms = terms[: max(1, len(operands) - 1)] if blamed else []
+    return [Reader(found.take(x, ()), blamed, found.take(Value(node), ())) for x in terms]
 
-    The core's screen (src/core/screen.h) sees native products, normalisations and subtractions.
+
+def stock_readers(planned: Graph, reader: str) -> list[Node] | None:
+    """Lists the stock sums, sines and cosines that `plan_samples` may test.
+
+    The core's screen (src/core/screen.h) sees native products, normalisations and sums.
     Returns None if `plan_samples` may test any other place, which no screen covers.
     """
     after_layer: set[Node] = set()

@@ -1,5 +1,6 @@
 """`amp.explain`: reports how each layer ran, how long a step takes, and what slows it down."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,7 @@ class Explanation:
 
     layers: list[LayerReport]
     #: The seconds that one step takes, under the keys "float32", "mixed" and "pure 16-bit".
+    #: The first is NaN if stock's kernels fail on the model.
     step_seconds: dict[str, float]
     #: The conclusions as sentences: the speed-up, and each thing that limits it.
     verdict: list[str]
@@ -135,12 +137,16 @@ def explain(
                     backward = profiler.time_backward(outputs) if outputs else 0.0
             is_quick = mixed < _QUICK_STEP
             gain = _gain_of_larger_batch(net, inputs, mixed, training) if is_quick else 1
-        with in_float32(net, policy):
-            plain = step_seconds(net, inputs, training)
+        try:
+            with in_float32(net, policy):
+                plain = step_seconds(net, inputs, training)
+            verdict = [f"Mixed precision runs at {plain / mixed:.2f} times the speed of float32."]
+        except mx.MXNetError as error:
+            cause = str(error).strip().splitlines()[-1]
+            plain, verdict = math.nan, [f"Stock's float32 kernels fail on this model ({cause})."]
         pure_policy = replace(policy, level="O3", keep_norm_fp32=False, guard=False)
         with under(net, pure_policy, prepare=True):
             pure = step_seconds(net, inputs, training)
-    verdict = [f"Mixed precision runs at {plain / mixed:.2f} times the speed of float32."]
     if is_off:
         verdict.append(f"AMP is off; these figures are for amp.init('{policy.dtype}').")
     if on_cpu:

@@ -122,6 +122,17 @@ def test_a_gluon_export_is_served_as_a_block(command, capsys):
     assert 0 < np.abs(actual - expected).max() < 0.02 * np.abs(expected).max()
 
 
+def test_a_layer_that_would_be_a_fixed_filter_if_frozen_is_checked_as_it_is_served(command, capsys):
+    net = gluon_model(nn.Conv2D(4, 3))
+    np.save("x.npy", x := np.random.randn(2, 3, 8, 8))
+    expected = net(nd.array(x)).asnumpy()
+    net.export("net")
+    command("check net --input x.npy")
+    report = capsys.readouterr().out
+    error = np.linalg.norm(served(report, data=x) - expected) / np.linalg.norm(expected)
+    assert 1e-4 < error == pytest.approx(float(re.search(r"_output: (.*)", report)[1]), 0.1)
+
+
 @pytest.mark.parametrize(
     "head",
     [

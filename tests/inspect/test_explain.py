@@ -48,6 +48,18 @@ def test_an_imported_model_gets_the_report_of_the_one_that_was_saved(tmp_path):
         assert imported.memory.sizes[kind] == saved.memory.sizes[kind]
 
 
+def test_it_reports_on_a_model_that_stocks_kernels_fail_on(monkeypatch):
+    def failing(net, policy):
+        raise mx.MXNetError("a stack\nCheck failed: !is_view")
+
+    monkeypatch.setattr(explanation, "in_float32", failing)
+    x = exact((4, 8))
+    amp.init("bfloat16")
+    report = amp.explain(initialize(nn.Dense(4), x), x)
+    assert report.verdict[0].endswith("fail on this model (Check failed: !is_view).")
+    assert np.isnan(report.step_seconds["float32"]) and report.step_seconds["mixed"] > 0
+
+
 def test_it_tells_of_too_few_threads(monkeypatch):
     monkeypatch.setattr(explanation, "share_of_cores", lambda: 8)
     for threads in ("2", "8"):

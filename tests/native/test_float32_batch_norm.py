@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from mxnet import nd
+from mxnet import io, mod, nd, sym
 from mxnet.gluon import nn
 
 from gluon_mp import amp
@@ -77,3 +77,33 @@ def test_a_channels_last_convolution_does_not_take_over_a_norm_of_another_axis(t
     net.hybridize()
     actual = step(net, [x], train=train)
     assert max(error(actual[name], expected[name]) for name in expected) < 0.02
+
+
+@pytest.mark.parametrize("bad", [np.inf, -np.inf])
+def test_with_fixed_statistics_a_clipped_infinity_has_no_gradient(bad):
+    x = exact((2, 3, 8))
+    norm = nn.BatchNorm(use_global_stats=True, scale=False, center=False)
+    net = initialize(Model(lambda F, x, norm: F.clip(norm(x), 0, 6), norm), x)
+    x[0, 0, 1] = bad
+    expected = step(net, [x])["input 0"]
+    np.testing.assert_allclose(natively(net, x)["input 0"], expected, 1e-5, equal_nan=False)
+
+
+@pytest.mark.parametrize("follows_layer", [False, True])
+def test_weight_decay_does_not_shrink_a_fixed_gamma(follows_layer):
+    def gamma_after_training():
+        x = sym.var("data")
+        x = sym.Convolution(x, kernel=(3, 3), num_filter=4) if follows_layer else x
+        x = sym.Convolution(sym.BatchNorm(x, name="norm"), kernel=(3, 3), num_filter=4)
+        module = mod.Module(sym.make_loss(x.square().mean()), label_names=None)
+        module.bind([("data", (2, 4, 8, 8))])
+        module.init_params()
+        module.init_optimizer(optimizer_params={"learning_rate": 0.1, "wd": 0.1})
+        for _ in range(5):
+            module.forward_backward(io.DataBatch([exact((2, 4, 8, 8))]))
+            module.update()
+        return floats(module.get_params()[0]["norm_gamma"])
+
+    expected = gamma_after_training()
+    amp.init("bfloat16")
+    np.testing.assert_allclose(gamma_after_training(), expected, 1e-6)

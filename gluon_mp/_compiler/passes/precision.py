@@ -65,14 +65,17 @@ def _with_dtypes(
     return [cast(v, decision.result, node.name) if v.dtype in FLOATS else v for v in results]
 
 
-def rounded_products(graph: Graph, setting: Setting) -> list[Node]:
-    """The products to which `assign_precision` would give 16-bit operands, in a whole model."""
+def rounded_products(graph: Graph, setting: Setting) -> dict[Node, bool]:
+    """The products to which `assign_precision` would give 16-bit operands, in a whole model.
+
+    Each maps to whether its result would be rounded too.
+    """
     sparse, found = _sparse_nodes(graph), find_exceptions(graph, _local_settings(graph, setting))
-    return [
-        node
+    return {
+        node: node not in found.sums
         for node in found.rounded
         if all(value.dtype in FLOATS and value.node not in sparse for value in node.inputs[:2])
-    ]
+    }
 
 
 def _local_settings(graph: Graph, setting: Setting) -> Callable[[Node], Setting]:

@@ -93,6 +93,14 @@ def test_a_stock_reader_needs_the_exact_test_only_after_an_offset(reader, offset
     assert np.abs(floats(net(x)) - expected).max() < 0.02 * max(1, np.abs(expected).max())
 
 
+SUMS = {
+    "gap": lambda F, x, offset: F.broadcast_sub(x, F.max(x, 1, keepdims=True)),
+    "reversed": lambda F, x, offset: offset - x,
+    "added": lambda F, x, offset: x + -F.reverse(x, axis=1),
+    "scaled": lambda F, x, offset: x * 8 - offset * 8,
+}
+
+
 def random_model(rng):
     """A short chain of layers with offsets, scales and cancelling terms of random sizes."""
 
@@ -114,7 +122,7 @@ def random_model(rng):
         with_bias(layer, bias).initialize(mx.init.Xavier())
         y = layer(h)
         mean = y.mean(1, exclude=True)
-        after = rng.choice(["norm", "norm", "cancel", "subtract", "instance", "sin", "relu", "gap"])
+        after = rng.choice(["norm", "norm", "cancel", "subtract", "instance", "sin", "relu", *SUMS])
         step = nn.Activation("relu")
         if after == "norm":
             step = nn.BatchNorm(in_channels=8)
@@ -124,8 +132,8 @@ def random_model(rng):
             layer.bias.set_data(layer.bias.data() - mean + nd.array(rng.normal(size=8)))
         elif after == "subtract":
             step = nn.HybridLambda(lambda F, x, bias=bias: x - bias)
-        elif after == "gap":
-            step = nn.HybridLambda(lambda F, x: F.broadcast_sub(x, F.max(x, 1, keepdims=True)))
+        elif after in SUMS:
+            step = nn.HybridLambda(lambda F, x, add=SUMS[after], bias=bias: add(F, x, bias))
         elif after == "instance" and y.ndim == 4:
             step = nn.InstanceNorm()
             step.initialize()

@@ -22,6 +22,8 @@ constexpr double kLeastActive = 1. / 16;
 constexpr i64 kSampledRows = 64, kSampledValues = 1 << 13, kSampledFilters = 32;
 // The position of an RNN's first weight among its inputs.
 constexpr size_t kRecurrentWeights = 4;
+// The number of a BatchNorm's inputs, without a residual.
+constexpr size_t kNormInputs = 5;
 
 std::atomic<int> screening_threads{0}, suspicious_layers{0};
 
@@ -183,11 +185,23 @@ double loss_of_instance(const Tensor& x, double eps, int dtype) {
   return share(noise, signal);
 }
 
-// The share of a difference that rounding its first operand may have removed.
-double loss_of_difference(const Tensor& operand, const Tensor& result, int dtype) {
-  const double size = Moments(operand, operand.shape.back()).overall_mean_square();
+// The share of a sum that rounding one of its terms may have removed. Terms that
+// cancel are equally large, so it does not matter which.
+double loss_of_term(const Tensor& term, const Tensor& result, int dtype) {
+  const double size = Moments(term, term.shape.back()).overall_mean_square();
   return share(rounding_noise(size, dtype),
                Moments(result, result.shape.back()).overall_mean_square());
+}
+
+// One of the terms that an instruction adds, such as a fused residual; null if it adds none.
+const Tensor* term_of(const Instruction& instruction, const Tensors& inputs) {
+  const std::string& op = instruction.op;
+  const Attrs& attrs = instruction.attrs;
+  const bool adds =
+      (op == "binary" && !attrs.flag("multiply")) || (op == "affine" && attrs.has("shift")) ||
+      (op == "convolution" && attrs.flag("residual")) ||
+      (op == "batch_norm" && inputs.size() > kNormInputs) || (op == "dropout" && inputs.size() > 1);
+  return adds ? &inputs.back() : nullptr;
 }
 
 bool is_layer(const Instruction& instruction, const Tensors& inputs) {
@@ -220,7 +234,10 @@ void Screen::check(const Instruction& instruction, Tensors inputs, Tensor result
   if (is_convolution) result = unfolded(instruction, "folded_output", result);
   if (inputs[0].dtype == kF16) dtype_ = kF16;
   const bool has_values = inputs[0].size() > 0 && result.size() > 0;
-  if (has_values && loss_of(instruction, inputs, result) > kLimit) ++suspicious_layers;
+  const Tensor* term = term_of(instruction, inputs);
+  if (has_values && (loss_of(instruction, inputs, result) > kLimit ||
+                     (term && loss_of_term(*term, result, dtype_) > kLimit)))
+    ++suspicious_layers;
   bool is_hidden = is_layer(instruction, inputs);
   // A broadcast takes only shapes from its inputs after the first.
   const size_t operands = instruction.op == "broadcast" ? 1 : inputs.size();
@@ -239,8 +256,6 @@ double Screen::loss_of(const Instruction& instruction, const Tensors& inputs,
     return Normalisation(&inputs[1], attrs).loss(std::max(rounding, latest_error_));
   if (op == "group_norm" && !attrs.has("groups"))
     return loss_of_instance(inputs[0], attrs.number("eps"), dtype_);
-  if ((op == "binary" && attrs.flag("subtract")) || (op == "affine" && attrs.has("shift")))
-    return loss_of_difference(inputs[0], result, dtype_);
   if (!is_layer(instruction, inputs)) return 0;
 
   const bool is_dense = op == "dense", is_convolution = op == "convolution";

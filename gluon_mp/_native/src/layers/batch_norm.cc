@@ -104,6 +104,8 @@ class BatchNorm : public Layer, public Normalizer {
     // Update the running mean and variance here, in the backward pass, because that is when stock
     // MXNet updates them on a CPU.
     move_towards(batch_mean_, in[kMean]), move_towards(batch_variance_, in[kVariance]);
+    // Stock resets a fixed gamma at each step, so weight decay never shrinks the one that is saved.
+    if (fix_gamma_ && gradients.wanted(kGamma)) write_each({in[kGamma]}, [](i64) { return 1; });
     with_rows(gradient, [&](const auto& rows) { backward_in(rows, in, out, gradient, gradients); });
   }
 
@@ -266,13 +268,15 @@ class BatchNorm : public Layer, public Normalizer {
       const auto slopes = rows.repeat([&](i64 c) {
         return batch_statistics_ ? -factor[c] * inverse_[c] * inverse_[c] * sums[1][c] / count : 0;
       });
-      rows.each([before, clamps = bounded && !stores, bounds = bounds_, g = passed.as<T>(),
-                 to = dx.tensor.as<T>(), add = dx.add, scale = scales.data(),
-                 offset = offsets.data(), slope = slopes.data()](i64 at, i64 c, i64 m) {
+      rows.each([before, is_fixed = !batch_statistics_, clamps = bounded && !stores,
+                 bounds = bounds_, g = passed.as<T>(), to = dx.tensor.as<T>(), add = dx.add,
+                 scale = scales.data(), offset = offsets.data(),
+                 slope = slopes.data()](i64 at, i64 c, i64 m) {
         Pair v = load_pair(g + at, m);
         if (clamps) v = bounds.pass(before(at, c, m), v);
-        v = v * load_pair(scale + c) +
-            (before.centred(at, c, m) * load_pair(slope + c) + load_pair(offset + c));
+        // With fixed statistics the slope is 0, which would turn an infinite input into a NaN.
+        const Pair centred = is_fixed ? Pair{} : before.centred(at, c, m);
+        v = v * load_pair(scale + c) + (centred * load_pair(slope + c) + load_pair(offset + c));
         if (add) v = v + load_pair(to + at, m);
         store(to + at, v, m);
       });

@@ -128,15 +128,15 @@ def _losses(sampling: SamplePlan, values: _Samples, starts_model: bool) -> _Loss
         yield layer, _lost_to_cancelling(layer, values)
     for norm in sampling.normalisations:
         yield from _lost_to_normalising(norm, values)
-    for operand, sources, difference in sampling.readers:
+    for operand, sources, total in sampling.readers:
         noise = values[operand].errors.power.mean()
         for layer in sources:
-            if difference is None:
+            if total is None:
                 yield layer, _share(noise, 1)
-            elif values[difference].is_enough:
-                # Take the smaller error: an offset that comes after the layer is added in float32.
-                least = min(noise, values[layer.result].errors.power.mean())
-                yield layer, _share(least, values[difference].exact.power.mean())
+            elif values[total].is_enough:
+                # After float32 sums, an offset that comes later is added without an error.
+                most = np.inf if layer.rounds_result else values[layer.result].errors.power.mean()
+                yield layer, _share(min(noise, most), values[total].exact.power.mean())
 
 
 def _lost_to_cancelling(layer: SampledLayer, values: _Samples) -> float:

@@ -1,4 +1,4 @@
-"""The guard's quick test for the subtractions, sines and cosines that stock's kernels compute.
+"""The guard's quick test for the sums, sines and cosines that stock's kernels compute.
 
 It does for them what the native core's screen (src/core/screen.cc) does for its own operators: it
 reads their values while the model's own graph runs, and assumes the largest rounding error.
@@ -48,9 +48,9 @@ class StockScreen:
             return
         self._powers.append(_mean_square(array))
         if len(self._powers) > self.readers[key]:
-            operand, *_, result = self._powers
+            *operands, result = self._powers
             self._powers = []
-            spacing = max(math.sqrt(operand) * self._eps, self._subnormal)
+            spacing = max(math.sqrt(np.max(operands)) * self._eps, self._subnormal)
             # An error in an angle is compared with one radian.
             signal = 1 if key[1] in PERIODIC else result
             self._unchecked -= spacing**2 / 12 <= _LIMIT**2 * signal < math.inf
