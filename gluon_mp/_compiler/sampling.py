@@ -69,6 +69,8 @@ class SampledLayer:
     is_gated: bool = False
     #: False if it returns float32 sums, so that the operators after it compute in float32.
     rounds_result: bool = True
+    #: Whether an earlier 16-bit layer leads to its input, if only through an attention's matmul.
+    is_hidden: bool = False
 
 
 Sources = tuple[SampledLayer, ...]
@@ -129,19 +131,23 @@ def plan_samples(graph: Graph, setting: Setting, training: bool, reader: str) ->
     order: dict[SampledLayer, int] = {}
     # For each node that the guard may run, the nearest layers whose results flow into it.
     sources: dict[Node, Sources] = {}
+    hidden: set[Node] = set()
     for node in graph.nodes:
         if _is_opaque(node) or any(value.node not in sources for value in node.inputs):
             continue
-        shapes_only = node.definition.shape_only
-        operands = [sources[v.node] for i, v in enumerate(node.inputs) if i not in shapes_only]
+        read = [v.node for i, v in enumerate(node.inputs) if i not in node.definition.shape_only]
+        operands = [sources[each] for each in read]
         before = tuple(sorted(set().union(*operands), key=order.__getitem__))
         sources[node] = () if node.op in PRODUCTS else before
+        follows = bool(before) or not hidden.isdisjoint(read)
+        if follows and not (node.op in PRODUCTS and weight_of(node)):
+            hidden.add(node)
         values = [*node.inputs[:2], Value(node)]
         if not all(_shape(value) and value.dtype in FLOATS for value in values):
             continue
         if node in rounded and (weight := weight_of(node)):
             layer = _layer(node, weight, before, found)
-            layer.rounds_result = rounded[node]
+            layer.rounds_result, layer.is_hidden = rounded[node], follows
             found.layers.append(layer)
             sources[node], order[layer] = (layer,), len(order)
         elif before and node.op in _NORMALISATIONS:

@@ -419,3 +419,16 @@ def test_a_model_that_only_serves_is_guarded(name, hybrid):
     amp.init("bfloat16")
     net.hybridize(hybrid)
     assert error(floats(net(x)), expected) < 0.02 and kept(net) == [0]
+
+
+def test_an_attention_s_nearly_constant_result_is_not_taken_for_the_model_s_input():
+    def forward(F, x, values, last):
+        return last(F.batch_dot(F.softmax(F.batch_dot(x, x, transpose_b=True) / 1000), values(x)))
+
+    net = Model(forward, with_bias(nn.Dense(16, flatten=False), 5), nn.Dense(4, flatten=False))
+    net.initialize(mx.init.Xavier())
+    x = normal((1, 32, 16))
+    expected = trained_on(net, x)
+    amp.init("bfloat16")
+    net.hybridize()
+    assert error(trained_on(net, x), expected) < 0.02 and not guarded_in(net, active_policy())

@@ -119,7 +119,7 @@ def _losses(sampling: SamplePlan, values: _Samples, starts_model: bool) -> _Loss
     for layer in sampling.layers:
         # Only the model's inputs are tested for varying too little. Hidden activations often do,
         # as after global pooling, which is harmless unless a later operator subtracts their offset.
-        if starts_model and not layer.sources:
+        if starts_model and not layer.is_hidden:
             # Training learns from the differences between a batch's rows. In inference, nearly
             # identical rows are normal, as when a forecaster samples many paths from one history.
             least_deviation = 0 if sampling.training else _SERVED_DEVIATION
