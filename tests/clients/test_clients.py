@@ -109,7 +109,7 @@ def test_sockeye_trains_and_translates_alike(side, tmp_path):
     flags = """
         -s train -t train -vs test -vt test --num-layers 1 --transformer-model-size 64
         --num-embed 64 --transformer-attention-heads 4 --transformer-feed-forward-num-hidden 128
-        --batch-size 32 --batch-type sentence --max-updates 400 --checkpoint-interval 400
+        --batch-size 32 --batch-type sentence --max-updates 400 --checkpoint-interval 50
         --initial-learning-rate 0.003 --decode-and-evaluate 0 --label-smoothing 0
         --transformer-dropout-attention 0 --transformer-dropout-act 0
         --transformer-dropout-prepost 0 --disable-device-locking
@@ -119,8 +119,11 @@ def test_sockeye_trains_and_translates_alike(side, tmp_path):
         device = ["--device-ids", "0"] if each.endswith("gpu") else ["--use-cpu"]
         python(each, "sockeye.train", *flags, *device, "-o", each, cwd=tmp_path)
         metrics = (tmp_path / each / "metrics").read_text()
-        perplexities.append(float(re.findall(r"perplexity-val=([\d.]+)", metrics)[-1]))
-    assert perplexities[1] < 1.1 * perplexities[0] < 2
+        perplexities.append(list(map(float, re.findall(r"perplexity-val=([\d.]+)", metrics))))
+    # The runs stay together at first. Later each has spikes of its own, in float32 too, so compare
+    # the best checkpoints, which Sockeye translates with.
+    assert perplexities[1][0] == pytest.approx(perplexities[0][0], rel=0.02)
+    assert min(perplexities[1]) < 1.1 * min(perplexities[0]) < 2
     # Both sides translate with what was trained under `run`, so its files are stock's.
     translate = ["sockeye.translate", "-m", side, "-i", "test", "--use-cpu"]
     plain, ours = (
