@@ -136,7 +136,7 @@ def _losses(sampling: SamplePlan, values: _Samples, starts_model: bool) -> _Loss
             elif values[total].is_enough:
                 # After float32 sums, an offset that comes later is added without an error.
                 most = np.inf if layer.rounds_result else values[layer.result].errors.power.mean()
-                yield layer, _share(min(noise, most), values[total].exact.power.mean())
+                yield layer, _share(np.minimum(noise, most), values[total].exact.power.mean())
 
 
 def _lost_to_cancelling(layer: SampledLayer, values: _Samples) -> float:
