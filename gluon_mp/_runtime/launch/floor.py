@@ -44,6 +44,9 @@ OURS = {
     **{"matmul": 0.6, "operand": 2, "product": 3.4, "weight": 1.1, "trained weight": 3.4},
     **{"convolution": 1.1, "streamed": 0.65, "packed": 6.2, "other": 2.4, "transposed": 2},
 }
+#: The rates that differ with 8 SIMD lanes, where stock's matmul is as near the CPU's peak as ours.
+#: They were fitted to 110 draws of `Dense` on two threads of a Zen 3.
+_OURS_WITH_AVX2 = {**OURS, "matmul": 0.68, "weight": 1.8}
 #: The cycles that our launch takes beyond stock's. The other threads wait meanwhile, but a short
 #: graph keeps only a few of them busy.
 _LAUNCH, _EAGER_LAUNCH, _BUSY_THREADS = 2e5, 1.5e6, 4
@@ -94,7 +97,8 @@ class Floor:
         if not training and "direct" in counts.stock and ranks != {4}:
             return False
         stock = sum(STOCK[name] * n for name, n in counts.stock.items())
-        ours = sum(OURS[name] * n for name, n in counts.ours.items())
+        rates = _OURS_WITH_AVX2 if costs.lanes() == 8 else OURS
+        ours = sum(rates[name] * n for name, n in counts.ours.items())
         margin = _CONVOLUTION_MARGIN if "convolution" in counts.ours else 1
         launch = self._launch * min(machine.thread_count(), _BUSY_THREADS)
         return least <= stock < margin * ours + launch
