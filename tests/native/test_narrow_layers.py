@@ -22,8 +22,11 @@ from tests.support import (
 )
 
 
-def random_convolution(rng):
-    """Returns a convolution with few channels per group, and its input's shape."""
+def random_convolution(rng, is_lopsided):
+    """Returns a convolution with few channels per group, and its input's shape.
+
+    A lopsided one has many on one side, like an encoder's first layer or a decoder's last.
+    """
     rank, groups = rng.choice([1, 2, 2, 3]), rng.choice([1, 1, 2, 5])
     transposed = rank < 3 and rng.random() < 0.3
 
@@ -35,14 +38,15 @@ def random_convolution(rng):
     padding = np.minimum(each(0, 0, 1, 3), (kernel - 1) // 2 if transposed else kernel - 1)
     # The longest sizes need several tiles, and the shortest leave a single output.
     extra = [each(1, 2, 37, 2500), each(1, 2, 9, 53), each(1, 2, 7)][rank - 1]
+    inputs = [19, 45] if transposed and is_lopsided else [1, 3, 8]
     layer = getattr(nn, f"Conv{rank}D{'Transpose' * transposed}")(
-        groups * rng.choice([1, 2, 7]),
+        groups * rng.choice([1, 2, 7] if transposed or not is_lopsided else [19, 45]),
         kernel.tolist(),
         each(1, 1, 2, 3).tolist(),
         padding.tolist(),
         dilation=dilation.tolist(),
         groups=groups,
-        in_channels=(channels := groups * rng.choice([1, 3, 8])),
+        in_channels=(channels := groups * rng.choice(inputs)),
     )
     return layer, (rng.choice([2, 5]), channels, *((kernel - 1) * dilation + extra).tolist())
 
@@ -96,11 +100,11 @@ def kernels_of(timings):
 
 
 @pytest.mark.parametrize("engine", ["planar", "default"])
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", range(64))
 def test_generated_convolutions_match_numpy(seed, engine, monkeypatch):
     monkeypatch.setenv("GLUON_MP_ENGINE", engine)
     rng = random.Random(seed)
-    layer, shape = random_convolution(rng)
+    layer, shape = random_convolution(rng, is_lopsided=seed >= 48)
     input_is_hidden, output = (
         rng.random() < 0.5,
         rng.choice(["float32", "rounded", "channels-last"]),

@@ -198,12 +198,13 @@ class PlanarConvolver : public Convolver {
     const i64 staged = round_up(plan.x_floats, kLanes) + StridedCopier::kSlack;
     const Scratch planes(out * size), sums(kRows * size);
     const Scratch staging(std::max(kRows * staged, plan.y_floats + StridedCopier::kSlack));
+    const Tensor transposed = with_outputs_last(packed);
     for_tiles(plan, [&](const Cursor& at, i64 thread) {
       load_channels(at.y, at.y_differs, dy, at.group, out, size, staging[thread], planes[thread]);
       const bool adds_planes = !at.x.is_one_to_one();
       for_blocks(in, kRows, [&](i64 first, i64 channels) {
-        const float* weights = packed.as() + (at.group * out * in + first) * s_.taps();
         const i64 channel = at.group * in + first;
+        const float* weights = transposed.as() + channel * s_.taps() * out;
         for (i64 c = 0; adds_planes && c < channels; ++c) at.x.clear(staging[thread] + c * staged);
         for (const auto& entry : sets) {
           const PlaneSet& set = entry.second;
@@ -211,7 +212,8 @@ class PlanarConvolver : public Convolver {
           for_blocks(set.planes.size() * channels, kRows, [&](i64 row, i64 rows) {
             Product product{set.terms, planes[thread], sums[thread], size};
             for (i64 r = 0, i = row; r < rows; ++r, ++i)
-              product.weights[r] = weights + i % channels * s_.taps() + set.taps[i / channels];
+              product.weights[r] =
+                  weights + (i % channels * s_.taps() + set.taps[i / channels]) * out;
             if (!adds_planes) at.prefetch_for(product, at.x, dx, channel, rows);
             multiply(product, rows, at.runs);
             for (i64 r = 0, i = row; r < rows; ++r, ++i) {
@@ -306,6 +308,17 @@ class PlanarConvolver : public Convolver {
           {int32_t(terms[i].weight + weight_stride), int32_t(terms[i].pixel + pixel_stride)});
   }
 
+  // The weights with each group's output channels as their last axis, so that the input's gradient,
+  // which sums over those channels, reads few cache lines.
+  Tensor with_outputs_last(const Tensor& packed) const {
+    const i64 out = s_.group_out(), length = s_.group_in() * s_.taps();
+    if (out == 1) return packed;
+    const Tensor result = Tensor::empty(packed.shape);
+    transpose(packed, {out * length, length}, {result}, {out * length, out}, s_.groups, out,
+              length);
+    return result;
+  }
+
   // Planes of the input that are read by the same number of kernel positions along each axis. Their
   // gradients have the same terms, apart from the first weight, so one register tile can mix them.
   struct PlaneSet {
@@ -330,9 +343,10 @@ class PlanarConvolver : public Convolver {
       for (i64 i = 0; i < counts[0]; ++i)
         for (i64 j = 0; j < counts[1]; ++j)
           for (i64 k = 0; k < counts[2]; ++k)
-            set.terms.push_back({int32_t(tap(i * d.planes, j * h.planes, k * w.planes)),
-                                 int32_t(shift(d, i) + shift(h, j) + shift(w, k))});
-      repeat(set.terms, s_.group_out(), s_.group_in() * s_.taps(), plan.plane_floats);
+            set.terms.push_back(
+                {int32_t(tap(i * d.planes, j * h.planes, k * w.planes) * s_.group_out()),
+                 int32_t(shift(d, i) + shift(h, j) + shift(w, k))});
+      repeat(set.terms, s_.group_out(), 1, plan.plane_floats);
     }
     return sets;
   }

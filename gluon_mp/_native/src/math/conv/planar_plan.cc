@@ -29,9 +29,12 @@ std::pair<i64, i64> AxisView::filled(i64 plane) const {
 
 PlanarPlan PlanarPlan::choose(const ConvShape& shape, ConvPass pass) {
   PlanarPlan best(shape, pass, 0);
+  // Unfolding an axis multiplies the input's planes, and removes the halo from the output's. That
+  // can pay if the halo is large, or if the input has far fewer channels than the output.
+  const bool is_narrow = shape.group_out() >= 4 * shape.group_in();
   int candidates = 0;
   for (int a = 1; a < kAxes; ++a)
-    if (3 * best.axes[a].halo() > best.axes[a].out) candidates |= 1 << a;
+    if (3 * best.axes[a].halo() > (is_narrow ? 0 : best.axes[a].out)) candidates |= 1 << a;
   for (int subset = candidates; subset; subset = (subset - 1) & candidates)
     if (const PlanarPlan plan(shape, pass, subset);
         cycles(ConvKernel::kPlanar, plan.work) < cycles(ConvKernel::kPlanar, best.work))
@@ -52,12 +55,14 @@ PlanarPlan::PlanarPlan(const ConvShape& s, ConvPass pass, int unfolded_axes) : p
     planes *= axis.planes;
   }
   // Size the tiles so that the planes that one reads fill half of the L2 cache, and so that each
-  // thread gets a few tiles.
+  // thread gets a few tiles. Tiles of the input's gradient overlap, and with many channels, small
+  // ones would repeat most of their work. So they get a mebibyte at least.
   const bool is_backward = pass == ConvPass::kInputGradient;
+  const i64 room = std::max<i64>(cache_bytes() / 8, is_backward ? 1 << 18 : 0);
   const i64 buffered =
       is_backward ? s.group_out() + kRows * volume(s.stride) : s.group_in() * planes;
   const i64 share = s.groups * s.batch * volume(s.out) / (2 * thread_count());
-  const i64 limit = std::clamp<i64>(std::min(cache_bytes() / 8 / buffered, share), 8 * kLanes,
+  const i64 limit = std::clamp<i64>(std::min(room / buffered, share), 8 * kLanes,
                                     pass == ConvPass::kWeightGradient ? 1024 : 2048);
   std::array<i64, kAxes> counts;
   i64 pitch = 1, computed = 1, last_offset = 0;

@@ -64,8 +64,10 @@ class PlanarPlan {
 
   // The most rows (output channels) and vectors of the register tile.
   static constexpr i64 kRows = 6, kVectors = 4;
-  // With 16 registers, a tile of more than three rows is two vectors wide.
-  static constexpr i64 vectors_for(i64 rows) { return kLanes > 8 || rows <= 3 ? kVectors : 2; }
+  // With 16 registers, a tile has at most 12 sums.
+  static constexpr i64 vectors_for(i64 rows) {
+    return kLanes > 8 ? kVectors : std::min(kVectors, 12 / rows);
+  }
   // The weight gradient's register tile is this many output channels by four weights.
   static constexpr i64 kGradientRows = kLanes > 8 ? 6 : 3;
 
