@@ -33,6 +33,13 @@ constexpr int kPairLanes = 2 * kLanes;
 struct Pair {
   Vec a, b;
 
+  Pair() = default;
+  GMP_INLINE Pair(Vec a, Vec b) : a(a), b(b) {}
+  // GCC may make an implicit copy through the stack, 128 bits at a time. A wider load of the result
+  // then stalls, which made a BatchNorm's sums ten times slower with AVX2.
+  GMP_INLINE Pair(const Pair& other) : a(other.a), b(other.b) {}
+  GMP_INLINE Pair& operator=(const Pair& other) { return a = other.a, b = other.b, *this; }
+
   GMP_INLINE Pair operator+(Pair other) const { return {a + other.a, b + other.b}; }
   GMP_INLINE Pair operator-(Pair other) const { return {a - other.a, b - other.b}; }
   GMP_INLINE Pair operator*(Pair other) const { return {a * other.a, b * other.b}; }
