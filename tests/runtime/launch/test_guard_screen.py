@@ -74,6 +74,19 @@ def test_an_ordinary_rnn_or_instance_norm_needs_no_exact_test(kind, exact_tests)
     assert not kept_when_serving(net, x, "bfloat16") and not exact_tests
 
 
+@pytest.mark.parametrize("is_normalised", [False, True])
+def test_a_result_that_hardly_varies_matters_only_before_a_normalisation(
+    is_normalised, exact_tests
+):
+    x, layer = normal((1, 3, 16, 16)), nn.Conv2D(8, 1)
+    norm = [nn.Activation("relu"), nn.InstanceNorm()] * is_normalised
+    net = sequence(with_bias(nn.Conv2D(8, 1), 40), layer, *norm)
+    net.initialize(mx.init.Xavier())
+    net(x)
+    layer.weight.set_data(nd.abs(layer.weight.data()))
+    assert bool(kept_when_serving(net, x, "bfloat16")) == bool(exact_tests) == is_normalised
+
+
 def stock_difference(F, x, first, second):
     """The gather leaves the native core, so a stock operator subtracts."""
     rows = F.arange(8)

@@ -26,6 +26,10 @@ constexpr size_t kRecurrentWeights = 4;
 constexpr size_t kNormInputs = 5;
 
 std::atomic<int> screening_threads{0}, suspicious_layers{0};
+// Whether a layer's error has been small beside its result, but large beside the result's
+// variation. That matters only if a normalisation removes the result's mean, perhaps in a later
+// program.
+std::atomic<bool> has_offset_result{false};
 
 using Numbers = std::vector<double>;
 
@@ -150,20 +154,21 @@ double noise_of_sum(const Moments& data, const Tensor& weight, i64 filter, i64 l
   return noise;
 }
 
-// That error, as a share of how much the layer's result varies. Where a fused ReLU gives 0, it
-// removes the error along with the variation.
-double loss_of_sums(const Moments& data, const Tensor& weight, const Normalisation* norm,
-                    const Moments& result, int dtype) {
+// That error, as a share of the layer's result, and of how much the result varies. Where a fused
+// ReLU gives 0, it removes the error along with the variation.
+std::pair<double, double> loss_of_sums(const Moments& data, const Tensor& weight,
+                                       const Normalisation* norm, const Moments& result,
+                                       int dtype) {
   const i64 filters = weight.shape[0], length = weight.size() / filters;
-  double noise = 0, signal = 0;
+  double noise = 0, size = 0, variation = 0;
   for (i64 filter : spread(filters, kSampledFilters)) {
     // A result may be 0 because of the error, so some error always counts.
     double gain = std::max(result.nonzero[filter], kLeastActive);
     if (norm) gain *= std::pow(norm->gamma[filter], 2) / norm->variance[filter];
     noise += gain * noise_of_sum(data, weight, filter, length, dtype);
-    signal += result.rows < kFewestRows ? result.mean_square[filter] : result.variance(filter);
+    size += result.mean_square[filter], variation += result.variance(filter);
   }
-  return share(noise, signal);
+  return {share(noise, size), share(noise, result.rows < kFewestRows ? size : variation)};
 }
 
 // That error in an RNN's first gate, whose matrix starts `weights`, as a share of a gate's range.
@@ -252,10 +257,11 @@ double Screen::loss_of(const Instruction& instruction, const Tensors& inputs,
   const Attrs& attrs = instruction.attrs;
   const auto is_hidden = [&](size_t i) { return is_hidden_[instruction.inputs[i]]; };
   const double rounding = std::sqrt(rounding_noise(1, dtype_));
+  const bool is_instance_norm = op == "group_norm" && !attrs.has("groups");
+  if ((op == "batch_norm" || is_instance_norm) && has_offset_result) return 1;
   if (op == "batch_norm")
     return Normalisation(&inputs[1], attrs).loss(std::max(rounding, latest_error_));
-  if (op == "group_norm" && !attrs.has("groups"))
-    return loss_of_instance(inputs[0], attrs.number("eps"), dtype_);
+  if (is_instance_norm) return loss_of_instance(inputs[0], attrs.number("eps"), dtype_);
   if (!is_layer(instruction, inputs)) return 0;
 
   const bool is_dense = op == "dense", is_convolution = op == "convolution";
@@ -269,10 +275,14 @@ double Screen::loss_of(const Instruction& instruction, const Tensors& inputs,
   std::optional<Normalisation> norm;
   if (has_norm) norm.emplace(&inputs[2 + attrs.flag("bias")], attrs);
   double loss = 0;
-  if (op == "recurrent")
+  if (op == "recurrent") {
     loss = loss_of_gate(data, inputs[kRecurrentWeights], attrs.number("units"), dtype_);
-  else if (is_dense || (attrs.number("groups") == 1 && !attrs.flag("transposed")))
-    loss = loss_of_sums(data, inputs[1], norm ? &*norm : nullptr, sums, dtype_);
+  } else if (is_dense || (attrs.number("groups") == 1 && !attrs.flag("transposed"))) {
+    const auto [of_size, of_variation] =
+        loss_of_sums(data, inputs[1], norm ? &*norm : nullptr, sums, dtype_);
+    loss = norm ? of_variation : of_size;
+    if (of_variation > kLimit) has_offset_result = true;
+  }
   latest_error_ = sums.rows < kFewestRows ? loss : 0;
   if (norm) loss = std::max(loss, norm->loss(rounding));
   return is_hidden(0) ? loss : std::max(loss, loss_of_input(data, dtype_));
@@ -281,7 +291,7 @@ double Screen::loss_of(const Instruction& instruction, const Tensors& inputs,
 // A thread passes 1 before the pass that it wants screened, and -1 after it. Returns the number of
 // suspicious layers so far. Other threads' passes count too, which at worst costs an exact test.
 GMP_EXPORT int gmp_screen(int change) {
-  screening_threads += change;
+  if ((screening_threads += change) == 0) has_offset_result = false;
   return suspicious_layers;
 }
 
