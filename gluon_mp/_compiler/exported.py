@@ -10,7 +10,7 @@ import mxnet as mx
 from .._dtypes import CODES, FLOAT16, FLOAT32, HALVES, NAMES
 from .._ir.annotations import EDGE, EXCLUDED, SCOPE
 from .._ir.graph import VARIABLE, Graph, Node, Replacement, Role, Source
-from .._mxnet.registry import symbol_json
+from .._mxnet.registry import document_without_casts, symbol_json
 from .._ops import definition
 from .._ops.dtype_rules import Setting, in_fp32
 from .._policy.levels import Policy
@@ -46,7 +46,7 @@ def planned(
 
 def plain(symbol: mx.sym.Symbol) -> mx.sym.Symbol:
     """`symbol` with float32 in place of every 16-bit dtype, and without gluon_mp's attributes."""
-    document = json.loads(symbol.tojson(remove_amp_cast=True))
+    document = document_without_casts(symbol)
     for entry in symbols.entries_in([document]):
         attrs = in_fp32(entry.get("attrs", {}))
         if NAMES.get(int(attrs.get("__dtype__", 0))) in HALVES:
@@ -61,7 +61,7 @@ def is_quantized(symbol: mx.sym.Symbol) -> bool:
         definition(entry["op"]).is_quantized
         # oneDNN's fused operators have one name for their float32 and their int8 form.
         or entry.get("attrs", {}).get("quantized", "").lower() in ("true", "1")
-        for entry in symbols.entries_in([json.loads(symbol.tojson())])
+        for entry in symbols.entries_in([document_without_casts(symbol)])
     )
 
 
@@ -118,7 +118,7 @@ def parameters_of(symbol: mx.sym.Symbol, trained: Collection[str]) -> set[str]:
 
     Those are what an operator takes as a parameter, and what is trained but is no layer's data.
     """
-    nodes = json.loads(symbol.tojson())["nodes"]
+    nodes = document_without_casts(symbol)["nodes"]
     found, data = set(symbol.list_auxiliary_states()), set[str]()
     for node in nodes:
         op = definition(node["op"])

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import json
+from typing import Any
 
 from mxnet.base import _LIB, MXNetError, check_call
 from mxnet.operator import get_all_registered_operators, get_operator_arguments
@@ -85,3 +86,10 @@ def operator_symbol(op: str, attrs: dict[str, str], count: int, name: str) -> Sy
     except MXNetError:
         return None
     return symbol if symbol.list_inputs() == [str(i) for i in range(count)] else None
+
+
+def document_without_casts(symbol: Symbol) -> dict[str, Any]:
+    """`symbol.tojson()`, parsed. Stock's never frees the copy from which it removes `amp_cast`."""
+    handle = ctypes.c_void_p()
+    check_call(_LIB.MXSymbolRemoveAmpCast(symbol.handle, ctypes.byref(handle)))
+    return json.loads(Symbol(handle).tojson(remove_amp_cast=False))

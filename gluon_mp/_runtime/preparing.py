@@ -1,6 +1,5 @@
 """Gives a model's parameters their dtypes, and flags the Blocks that stay float32."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -11,6 +10,7 @@ from .. import _dtypes
 from .._arrays.casts import asnumpy
 from .._dtypes import FLOAT32, FLOATS, HALVES
 from .._mxnet.gluon import blocks, structure
+from .._mxnet.registry import document_without_casts
 from .._ops import definition
 from .._policy.levels import Policy
 from . import block_flags, install
@@ -54,7 +54,7 @@ def _slots(block: Block) -> Iterator[tuple[str, str]]:
         if is_norm or blocks.is_stock_layer(block):
             yield param.name, "norm" if is_norm else "bias" if name == "bias" else "weight"
     is_graph = isinstance(block, SymbolBlock)
-    nodes = json.loads(blocks.traced_symbol(block)[0].tojson())["nodes"] if is_graph else []
+    nodes = document_without_casts(blocks.traced_symbol(block)[0])["nodes"] if is_graph else []
     for node in nodes:
         op = definition(node["op"])
         for name, (index, *_) in zip(op.parameters, node["inputs"][1:], strict=False):

@@ -117,3 +117,24 @@ def test_the_tools_refuse_to_train_a_sync_batch_norm_on_one_of_its_devices():
         with pytest.raises(ValueError, match="num_devices=1"):
             tool(net, x)
     assert amp.explain(net, x, device="gpu").layers
+
+
+def test_running_a_model_leaks_no_copy_of_its_symbol(monkeypatch):
+    """Stock's `tojson` leaks one unless it keeps the casts."""
+    removals, tojson = [], mx.sym.Symbol.tojson
+
+    def watched(symbol, remove_amp_cast=True):
+        removals.append(remove_amp_cast)
+        return tojson(symbol, remove_amp_cast)
+
+    monkeypatch.setattr(mx.sym.Symbol, "tojson", watched)
+    amp.init("bfloat16")
+    net, x = convolution(), nd.random.normal(shape=(2, 1, 3, 3))
+    for is_hybridized in False, True:
+        net.hybridize(is_hybridized)
+        net(x).wait_to_read()
+    module = mx.mod.Module(net(mx.sym.var("data")), label_names=None)
+    module.bind([("data", x.shape)], for_training=False)
+    module.init_params()
+    module.predict(x).wait_to_read()
+    assert removals and not any(removals)

@@ -38,7 +38,7 @@ def _document(entries: list[dict[str, Any]], heads: list[list[int]]) -> dict[str
         "arg_nodes": [i for i, entry in enumerate(entries) if entry["op"] == VARIABLE],
         "heads": heads,
         # These hold MXNet's version. Without it, MXNet would "upgrade" the graph as an old one.
-        "attrs": json.loads(mx.sym.var("any").tojson())["attrs"],
+        "attrs": json.loads(mx.sym.var("any").tojson(remove_amp_cast=False))["attrs"],
     }
 
 
