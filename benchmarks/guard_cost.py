@@ -1,6 +1,6 @@
 """Measures what the guard costs, in steps, where that is most: when serving at batch 1.
 
-A model's first calls are timed in a new process, with the guard and without it in turn. Each side's
+A model's first calls are timed in a new process, with the guard and without it in turn. Each call's
 time is the best of the rounds, because a first call's time varies by more than the guard's cost.
 
     python benchmarks/guard_cost.py
@@ -10,13 +10,14 @@ time is the best of the rounds, because a first call's time varies by more than 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
 import warnings
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 #: A GluonCV model or "lstm", an image's side or a sequence's length, and how the model is called.
 MODELS = (
@@ -29,8 +30,8 @@ MODELS = (
     "ssd_512_mobilenet1.0_voc:512",
     "yolo3_mobilenet1.0_voc:416",
 )
-#: The first calls compile, analyse and allocate. The later ones give a step's time.
-FIRST, LATER = 2, 12
+#: The first calls compile, analyse and allocate. In the later ones, the guard samples the inputs.
+FIRST, LATER = 2, 16
 
 
 def served(spec: str, guard: bool) -> Callable[[], Any]:
@@ -77,13 +78,11 @@ def time_calls(spec: str, guard: bool) -> list[float]:
     return seconds
 
 
-def in_new_process(spec: str, guard: bool) -> tuple[float, float]:
-    """The seconds of the first calls together, and those of a later step."""
+def in_new_process(spec: str, guard: bool) -> list[float]:
     command = [sys.executable, __file__, spec, "--side", str(int(guard))]
     env = {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))), **os.environ}
     output = subprocess.run(command, capture_output=True, text=True, check=True, env=env).stdout
-    seconds = json.loads(output.splitlines()[-1])
-    return sum(seconds[:FIRST]), statistics.median(seconds[FIRST:])
+    return json.loads(output.splitlines()[-1])
 
 
 def main() -> None:
@@ -97,12 +96,15 @@ def main() -> None:
     if options.side is not None:
         print(json.dumps(time_calls(options.models[0], bool(options.side))))
         return
-    print("| model | ms a step | ms added | in steps |\n|---|---|---|---|")
+    print("| model | ms a step | ms added at first | ms added later | in steps |")
+    print("|---" * 5 + "|")
     for spec in options.models:
         runs = [in_new_process(spec, on) for _ in range(options.rounds) for on in (True, False)]
-        (first, _), (plain, step) = (map(min, zip(*runs[i::2], strict=True)) for i in (0, 1))
-        added = first - plain
-        print(f"| {spec} | {step * 1e3:.1f} | {added * 1e3:.0f} | {added / step:.1f} |", flush=True)
+        guarded, plain = (np.min(runs[i::2], axis=0) * 1e3 for i in (0, 1))
+        first = (guarded - plain)[:FIRST].sum()
+        later, step = np.median((guarded - plain)[FIRST:]) * LATER, np.median(plain[FIRST:])
+        cost = f"{first:.0f} | {later:.0f} | {(first + later) / step:.1f}"
+        print(f"| {spec} | {step:.1f} | {cost} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ TURN = 0.012
 #: The seconds to wait before a turn, until the other side's OpenMP threads have stopped spinning.
 SETTLE = 0.006
 #: The guard checks a model's inputs in this many first calls, a cost that is paid only once.
-GUARD_CHECKS = 32
+GUARD_CHECKS = 16
 NOISE = np.random.default_rng(0).standard_normal(1 << 16, np.float32)
 
 

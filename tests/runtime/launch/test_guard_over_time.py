@@ -56,7 +56,7 @@ def test_a_long_run_is_judged_once_and_still_notices_other_data(probes):
     for seed in range(100):
         net(normal((8, 8), seed=seed))
     assert len(probes) == 1
-    for _ in range(64):
+    for _ in range(32):
         net(PRICES)
     assert len(probes) == 2 and 0 in kept(net)
 

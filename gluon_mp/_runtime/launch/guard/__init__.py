@@ -33,7 +33,7 @@ _WARM_UPS = 64
 _CACHE_SIZE = 64
 #: After an analysis, the inputs are checked for drift in this many launches, and then in every
 #: `_CHECK_INTERVAL`-th launch.
-_FIRST_CHECKS, _CHECK_INTERVAL = 32, 64
+_FIRST_CHECKS, _CHECK_INTERVAL = 16, 32
 Arrays = Sequence[nd.NDArray]
 
 

@@ -66,12 +66,12 @@ def find_fragile_weights(launch: Launch) -> dict[str, float]:
             return {}
         samples = _take_samples(wanted, inputs, target)
         fragile = fragile_layers(wanted, samples, launch.dtype, not thread.has_safe_layers)
+        if is_serving:  # a training step would at once allocate these pages again
+            loader.loaded().gmp_release_memory()
+            ctypes.CDLL(None).malloc_trim(0)
     if fragile:
         launch.outputs.clear()
     thread.has_safe_layers = bool(thread.blocks) and not fragile
-    if is_serving:  # a training step would at once allocate these pages again
-        loader.loaded().gmp_release_memory()
-        ctypes.CDLL(None).malloc_trim(0)
     return fragile
 
 
