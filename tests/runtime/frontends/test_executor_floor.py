@@ -6,11 +6,18 @@ import pytest
 from mxnet import nd, sym
 
 from gluon_mp import amp
+from gluon_mp._runtime.launch import floor
 from gluon_mp._runtime.launch.launch import tally
 from tests.support import error, floats
 
 pytestmark = pytest.mark.real_sizes
 WIDTH = 256
+
+
+@pytest.fixture(autouse=True)
+def without_the_cost_model(monkeypatch):
+    """Whether it leaves a large executor's one matmul in float32 depends on the CPU and threads."""
+    monkeypatch.setattr(floor, "LEAST_CYCLES", float("inf"))
 
 
 def bound(rows, grad_req="write", **options):
